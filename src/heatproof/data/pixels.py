@@ -1,0 +1,79 @@
+"""Arrays of any usual type to checked pixels in [0, 1], and back to files."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from heatproof.errors import InputError
+
+MAX_INPUT_PIXELS = 2048 * 2048
+ROUNDING_SLACK = 1e-3
+
+
+def as_tensor(array: Any) -> Tensor:
+    """A private copy, which is usable with autograd even if the original came from inference mode."""
+    if isinstance(array, Tensor):
+        return array.detach().cpu().clone()
+    array = np.asarray(array)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"Expected numbers, but found values of type {array.dtype}.")
+    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
+
+
+def to_pixels(array: Any) -> Tensor:
+    images = as_tensor(array)
+    if images.dtype in (torch.uint8, torch.uint16):
+        return (images.float() / torch.iinfo(images.dtype).max).contiguous()
+    images = images.float()
+    if not images.isfinite().all():
+        raise InputError("The images hold NaN or infinite pixels. Remove or repair those images.")
+    low, high = images.min().item(), images.max().item()
+    if low < -ROUNDING_SLACK or high > 1 + ROUNDING_SLACK:
+        mend = (
+            "Divide them by 255, or store them as uint8."
+            if low >= 0 and high > 16
+            else "They look standardised: pass plain pixels, and give the model `mean` and `std` (--mean, --std)."
+        )
+        raise InputError(f"Pixels must lie in [0, 1], but these run from {low:.3g} to {high:.3g}. {mend}")
+    return images.clamp(0, 1).contiguous()
+
+
+def on_8_bit_grid(images: Tensor) -> Tensor:
+    """Per image: could it have come from an 8-bit file? The slack admits pixels that were held in float16."""
+    levels = images * 255
+    return (levels - levels.round()).abs().flatten(1).amax(1) < 0.07
+
+
+def to_bytes(pixels: Tensor) -> np.ndarray:
+    return (pixels.detach() * 255).round().byte().cpu().numpy()
+
+
+def thumbnails(images: Tensor, side: int = 256) -> np.ndarray:
+    """N×H×W×C bytes, grey or RGB, and small enough for a report."""
+    images = images if images.shape[1] in (1, 3) else images.mean(1, keepdim=True)
+    if max(images.shape[2:]) > side:
+        images = torch.nn.functional.interpolate(images, scale_factor=side / max(images.shape[2:]), mode="area")
+    return to_bytes(images.permute(0, 2, 3, 1))
+
+
+def save_png(image: Tensor, path: Path) -> None:
+    """Write one C×H×W image. Grey images off the 8-bit grid get 16 bits."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if len(image) == 1 and not on_8_bit_grid(image[None]):
+        array = (image[0] * 65535).round().cpu().numpy().astype(np.uint16)
+    else:
+        array = to_bytes(image.permute(1, 2, 0).squeeze(2))
+    Image.fromarray(array).save(path, compress_level=1)
+
+
+def blur(images: Tensor, sigma: float) -> Tensor:
+    """Gaussian blur of the last two axes, renormalised at the edges."""
+    kernels = []
+    for side in images.shape[-2:]:
+        at = torch.arange(side, device=images.device, dtype=images.dtype)
+        kernels.append((-((at[:, None] - at) ** 2) / (2 * sigma**2)).softmax(1))
+    return kernels[0] @ images @ kernels[1].T

@@ -1,0 +1,210 @@
+"""Pixels to logits, and to one layer's activations."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from heatproof.data.imageset import Framing
+from heatproof.errors import InputError, unknown
+from heatproof.models.layers import Layer, find_layer
+from heatproof.models.outputs import Reader, find_reader, first_tensor, two_sided
+
+Statistic = float | Sequence[float] | Tensor | None
+
+
+@dataclass
+class Tap:
+    """One forward pass, with the explained layer exposed."""
+
+    logits: Tensor
+    activations: Tensor
+    gradient: Callable[[Tensor], Tensor]
+    """Classes to the derivative of their logits by the activations: N×C×h×w, or N×C×1×1 where it is uniform."""
+
+
+class Classifier(nn.Module):
+    """Wraps a module so that it takes N×C×H×W pixels in [0, 1] and returns N×K logits.
+
+    The module always runs in evaluation mode, and is left as it was found.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        module: nn.Module,
+        mean: Statistic = None,
+        std: Statistic = None,
+        layer: str | nn.Module | None = None,
+        *,
+        classes: Sequence[str] | None = None,
+        framing: Framing | None = None,
+        architecture: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise InputError(f"The model must be a torch.nn.Module, not {type(module).__name__}.")
+        self.module: nn.Module = getattr(module, "_orig_mod", module)
+        self.layer = _layer_name(self.module, layer)
+        self.classes = tuple(classes) if classes else None
+        self.framing = framing or Framing()
+        self.architecture = architecture
+        """How to build the module again, if it was loaded by name."""
+        with torch.inference_mode(False):
+            device = next(self.module.parameters(), torch.empty(0)).device
+            self.register_buffer("mean", _per_channel("mean", mean, 0).to(device), persistent=False)
+            self.register_buffer("std", _per_channel("std", std, 1).to(device), persistent=False)
+        if (self.std <= 0).any():
+            raise InputError(f"Every value of std must be above 0, but it is {std}.")
+        self._learning = False
+        self._reader: Reader | None = None
+        self._layers: dict[tuple[int, ...], Layer] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return self._weight.device
+
+    @property
+    def _weight(self) -> Tensor:
+        return next((weight for weight in self.module.parameters() if weight.is_floating_point()), self.mean)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._run(images)
+
+    def tap(self, images: Tensor, differentiable: bool = False) -> Tap:
+        layer = self.explained_layer(images)
+        outputs = []
+
+        def capture(_: nn.Module, __: Any, output: Any) -> Any:
+            torch.set_grad_enabled(True)  # for a plain map, only the head needs a graph
+            tensor = first_tensor(output)
+            assert tensor is not None
+            outputs.append(tensor if tensor.requires_grad else tensor.detach().requires_grad_())
+            return _with_tensor(output, tensor, outputs[-1].clone())  # a later in-place ReLU gets the clone
+
+        with (
+            self.module.get_submodule(layer.name).register_forward_hook(capture),
+            torch.set_grad_enabled(differentiable),
+        ):
+            logits = self._run(images)
+
+        def gradient(classes: Tensor) -> Tensor:
+            return at_least_float32(layer.as_grid(class_gradient(logits, classes, outputs[-1], differentiable)))
+
+        return Tap(logits, at_least_float32(layer.as_grid(outputs[-1])), gradient)
+
+    def explained_layer(self, images: Tensor) -> Layer:
+        key = tuple(images.shape[1:])
+        if key not in self._layers or self.layer not in (None, self._layers[key].name):
+            with self.learning(False):
+                self._reader_for(self._standardise(images))  # its trial pass must not be seen by the search
+                self._layers[key] = find_layer(self.module, self._run, images[:1], self.layer)
+        return self._layers[key]
+
+    @contextmanager
+    def learning(self, enabled: bool = True) -> Iterator[None]:
+        """Let dropout and BatchNorm train. Only for copies that heatproof owns."""
+        before, self._learning = self._learning, enabled
+        try:
+            yield
+        finally:
+            self._learning = before
+
+    def clone(self) -> Self:
+        """A copy with weights of its own, in float32 at least."""
+        derived = {id(v): v.detach() for part in self.modules() for v in vars(part).values() if isinstance(v, Tensor)}
+        twin = copy.deepcopy(self, derived)  # weight_norm leaves tensors that deepcopy refuses
+        return twin if self._weight.dtype == torch.float64 else twin.float()
+
+    def on(self, device: torch.device) -> Self:
+        """This model if it can be judged on `device` as it is, or else a copy that can."""
+        tensors = [t for t in chain(self.parameters(), self.buffers()) if t.is_floating_point()]
+        if any(t.device != device or t.element_size() < 4 or t.is_inference() for t in tensors):
+            return self.clone().to(device)
+        return self
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self.layer).encode())
+        for tensor in (self.mean, self.std, *self.module.state_dict().values()):
+            digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    def _run(self, images: Tensor) -> Tensor:
+        inputs = self._standardise(images)
+        read = self._reader_for(inputs)
+        with _in_mode(self.module, self._learning):
+            return two_sided(at_least_float32(read(self.module, inputs)))
+
+    def _reader_for(self, inputs: Tensor) -> Reader:
+        if self._reader is None:
+            with _in_mode(self.module, training=False), torch.no_grad():
+                self._reader = find_reader(self.module, inputs[:2].clone())
+        return self._reader
+
+    def _standardise(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.std).to(self._weight.dtype)
+
+
+def as_classifier(model: nn.Module) -> Classifier:
+    return model if isinstance(model, Classifier) else Classifier(model)
+
+
+def class_gradient(logits: Tensor, classes: Tensor, by: Tensor, differentiable: bool) -> Tensor:
+    """Zero where a model cuts its own graph, which the audit's checks then report."""
+    if not logits.requires_grad:
+        return torch.zeros_like(by)
+    chosen = torch.zeros_like(logits).scatter_(1, classes[:, None], 1.0)
+    return torch.autograd.grad(logits, by, chosen, create_graph=differentiable, materialize_grads=True)[0]
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@contextmanager
+def _in_mode(module: nn.Module, training: bool) -> Iterator[None]:
+    flipped = [part for part in module.modules() if getattr(part, "training", training) != training]
+    for part in flipped:
+        part.training = training
+    try:
+        yield
+    finally:
+        for part in flipped:
+            part.training = not training
+
+
+def _with_tensor(output: Any, old: Tensor, new: Tensor) -> Any:
+    if isinstance(output, Tensor):
+        return new
+    if isinstance(output, dict):
+        for key in [key for key, item in output.items() if item is old]:
+            output[key] = new
+        return output
+    items = [new if item is old else item for item in output]
+    return output._make(items) if hasattr(output, "_make") else type(output)(items)
+
+
+def _layer_name(module: nn.Module, layer: str | nn.Module | None) -> str | None:
+    names = {part: name for name, part in module.named_modules() if name}
+    if isinstance(layer, nn.Module):
+        if layer not in names:
+            raise InputError("The layer to explain is not a part of the model.")
+        return names[layer]
+    if layer is not None and layer not in names.values():
+        raise unknown("layer", layer, names.values())
+    return layer
+
+
+def _per_channel(name: str, values: Statistic, default: float) -> Tensor:
+    tensor = torch.as_tensor(default if values is None else values, dtype=torch.float32).clone().reshape(-1, 1, 1)
+    if not tensor.isfinite().all() or tensor.abs().max() > 10:
+        raise InputError(f"The {name} must be given for pixels in [0, 1], but is {values}. Divide it by 255.")
+    return tensor

@@ -1,0 +1,182 @@
+"""Faster copies of a classifier. Each speed-up is kept only if the copy still agrees with the original."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from heatproof.errors import InputError
+from heatproof.models.classifier import Classifier, Tap, at_least_float32
+from heatproof.models.layers import watching
+from heatproof.models.outputs import two_sided
+from heatproof.runtime import has_fast_bfloat16
+
+FLOAT32_TOLERANCE = 2e-4
+BFLOAT16_TOLERANCE = 0.1
+
+
+class Tuned(Classifier):
+    """A private copy that may run channels-last, in bfloat16, and with its head in closed form."""
+
+    def __init__(self, model: Classifier) -> None:
+        nn.Module.__init__(self)
+        vars(self).update(vars(model.clone()))
+        self.speedups: list[str] = []
+        self._head: str | None = None
+        self._folded: dict[str, str] = {}
+        self._channels_last = self._bfloat16 = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._run(images) if self._head is None else self.tap(images, torch.is_grad_enabled()).logits
+
+    def tap(self, images: Tensor, differentiable: bool = False) -> Tap:
+        if self._head is None:
+            return super().tap(images, differentiable)
+        layer, head = self.explained_layer(images), self.module.get_submodule(self._head)
+        assert isinstance(head, nn.Linear)
+        outputs: list[Tensor] = []
+        hook = self.module.get_submodule(layer.name).register_forward_hook(lambda _, __, out: outputs.append(out))
+        with hook, torch.set_grad_enabled(differentiable):
+            self._run(images)
+            if outputs[-1].requires_grad:  # pooling's gradient would pass its own layout down every shortcut
+                like = outputs[-1].detach()
+                outputs[-1].register_hook(lambda gradient: torch.empty_like(like).copy_(gradient))
+            activations = at_least_float32(layer.as_grid(outputs[-1]))
+            logits = two_sided(nn.functional.linear(activations.mean((2, 3)), head.weight, head.bias))
+            rows = two_sided(head.weight.T).T / (layer.grid[0] * layer.grid[1])
+        return Tap(logits, activations, lambda classes: rows[classes][..., None, None])
+
+    @property
+    def head(self) -> nn.Linear | None:
+        """The linear layer that turns the pooled activations into logits, if the head is no more than that."""
+        head = self._head and self.module.get_submodule(self._head)
+        return head if isinstance(head, nn.Linear) else None
+
+    @torch.no_grad()
+    def follow(self, model: Classifier) -> None:
+        """Take over the present weights of the model that this one was copied from."""
+        state = model.module.state_dict()
+        for conv, norm in self._folded.items():
+            folded = _fold(model.module.get_submodule(conv), model.module.get_submodule(norm))
+            state[f"{conv}.weight"], state[f"{conv}.bias"] = folded
+        for name, tensor in self.module.state_dict().items():
+            tensor.copy_(state[name])
+
+    def _run(self, images: Tensor) -> Tensor:
+        if not self._bfloat16:
+            return super()._run(images)
+        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False):
+            return super()._run(images)
+
+    def _standardise(self, images: Tensor) -> Tensor:
+        inputs = (images - self.mean) / self.std
+        return inputs.contiguous(memory_format=torch.channels_last) if self._channels_last else inputs
+
+
+def frozen_copy(model: Classifier, images: Tensor, exact: bool = False) -> Classifier:
+    """For searches, or with `exact` for maps, which stay in float32."""
+    changes = [_fold_batch_norms, _closed_form_head, _channels_last]
+    fast = _tune(model, images, changes if exact else [*changes, _bfloat16_weights])
+    return fast.requires_grad_(False) if fast else model
+
+
+def trainable_copy(model: Classifier, images: Tensor, closed_form: bool) -> Classifier:
+    """Has the original's parameters under their own names, so that its weights can be handed back."""
+    changes = [_closed_form_head] * closed_form + [_channels_last, _bfloat16]
+    return (_tune(model, images, changes) or model.clone()).requires_grad_(True)
+
+
+def _tune(model: Classifier, images: Tensor, changes: list[Callable[[Tuned, Tensor], str | None]]) -> Tuned | None:
+    probe = images[:2]
+    with_layer = False
+    with suppress(InputError):
+        with_layer = bool(model.explained_layer(probe))
+    expected = _behaviour(model, probe, with_layer)
+
+    def attempt(changes: list[Callable[[Tuned, Tensor], str | None]]) -> Tuned | None:
+        with suppress(Exception):  # a user's module may object to a speed-up in any way
+            fast = Tuned(model)
+            fast.speedups = [name for change in changes if (name := change(fast, probe))]
+            tolerance = BFLOAT16_TOLERANCE if fast._bfloat16 else FLOAT32_TOLERANCE
+            # ReLU masks flip in bfloat16, so gradients through the head are held to it in float32 only.
+            pairs = list(zip(_behaviour(fast, probe, with_layer), expected))[: 2 if fast._bfloat16 else 3]
+            if all((got - want).norm() <= tolerance * want.norm() for got, want in pairs):
+                return fast
+        return None
+
+    kept: list[Callable[[Tuned, Tensor], str | None]] = []
+    best = None
+    for change in changes:
+        if fast := attempt([*kept, change]):
+            kept, best = [*kept, change], fast
+    return best
+
+
+def _behaviour(model: Classifier, images: Tensor, with_layer: bool) -> list[Tensor]:
+    if not with_layer:
+        with torch.no_grad():
+            return [model(images)]
+    tap = model.tap(images)
+    gradient = tap.gradient(torch.zeros(len(images), dtype=torch.long, device=images.device))
+    return [part.detach() for part in (tap.logits, tap.activations, gradient.expand_as(tap.activations))]
+
+
+def _fold_batch_norms(fast: Tuned, images: Tensor) -> str | None:
+    """Pairs are found by watching one pass, which works where tracing does not."""
+    names = {part: name for name, part in fast.module.named_modules()}
+    explained = {layer.name for layer in fast._layers.values()}
+    calls: Counter[nn.Module] = Counter()
+    convolved: list[tuple[nn.Conv2d, Tensor]] = []
+    pairs: dict[nn.Conv2d, nn.BatchNorm2d] = {}
+
+    def note(part: nn.Module, inputs: Any, output: Any) -> None:
+        calls[part] += 1
+        if type(part) is nn.Conv2d:
+            convolved[:] = [(part, output)]
+        elif isinstance(part, nn.BatchNorm2d) and part.running_var is not None:
+            pairs.update({conv: part for conv, result in convolved if inputs and result is inputs[0]})
+
+    with watching(fast.module, note), torch.no_grad():
+        fast._run(images[:1])
+    for conv, norm in pairs.items():
+        if calls[conv] == calls[norm] == 1 and names[conv] not in explained:
+            conv.weight, conv.bias = _fold(conv, norm)
+            # timm keeps the activation inside its norm layers.
+            fast.module.set_submodule(names[norm], nn.Sequential(*norm.children()))
+            fast._folded[names[conv]] = names[norm]
+    return "BatchNorm folded" if fast._folded else None
+
+
+def _fold(conv: Any, norm: Any) -> tuple[nn.Parameter, nn.Parameter]:
+    return fuse_conv_bn_weights(
+        conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+    )
+
+
+def _closed_form_head(fast: Tuned, images: Tensor) -> str | None:
+    fast._head = [name for name, part in fast.module.named_modules() if isinstance(part, nn.Linear)][-1]
+    return "closed-form map"
+
+
+def _channels_last(fast: Tuned, images: Tensor) -> str | None:
+    fast.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    fast._channels_last = True
+    return "channels-last"
+
+
+def _bfloat16(fast: Tuned, images: Tensor) -> str | None:
+    fast._bfloat16 = has_fast_bfloat16(fast.device)
+    return "bfloat16" if fast._bfloat16 else None
+
+
+def _bfloat16_weights(fast: Tuned, images: Tensor) -> str | None:
+    """Frozen weights are cast once, where autocast would cast them on every pass."""
+    if name := _bfloat16(fast, images):
+        for part in fast.module.modules():
+            if isinstance(part, nn.Conv2d | nn.Linear) and part is not fast.head:
+                part.to(torch.bfloat16)
+    return name

@@ -1,0 +1,103 @@
+"""Finding the layer to explain, and reading its output as a grid."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from heatproof.errors import InputError
+from heatproof.models.outputs import first_tensor
+
+_PASS_THROUGH = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Dropout, nn.Dropout2d, nn.Identity, nn.Flatten)
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    layout: str
+    """'channels-first', 'channels-last' or 'tokens'."""
+    grid: tuple[int, int]
+
+    def as_grid(self, output: Tensor) -> Tensor:
+        """N×C×h×w, without class or register tokens."""
+        if self.layout == "tokens":
+            output = output[:, -math.prod(self.grid) :].unflatten(1, self.grid)
+        return output if self.layout == "channels-first" else output.permute(0, 3, 1, 2)
+
+
+@contextmanager
+def watching(module: nn.Module, hook: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
+    """Hook every submodule for a while."""
+    with ExitStack() as stack:
+        for part in module.modules():
+            if not isinstance(part, torch.jit.ScriptModule):
+                stack.callback(part.register_forward_hook(hook).remove)
+        yield
+
+
+def find_layer(module: nn.Module, run: Callable[[Tensor], Tensor], images: Tensor, wanted: str | None) -> Layer:
+    """The wanted layer, or else the last one that is laid out like the image and has a say in the logits."""
+    names = {part: name for name, part in module.named_modules() if name}
+    outputs: dict[nn.Module, Tensor] = {}
+    reused = set()
+
+    def note(part: nn.Module, _: Any, output: Any) -> None:
+        if part in names and (tensor := first_tensor(output)) is not None and tensor.is_floating_point():
+            if outputs.pop(part, None) is not None:
+                reused.add(part)
+            outputs[part] = tensor
+
+    with watching(module, note), torch.enable_grad():
+        logits = run(images.detach().clone().requires_grad_())
+    grids = {part: layer for part, out in outputs.items() if (layer := _describe(names[part], part, out, images))}
+    if wanted is not None:
+        if (chosen := grids.get(module.get_submodule(wanted))) is None:
+            raise InputError(f"Layer {wanted!r} does not give a grid of activations. Choose an earlier layer.")
+        return chosen
+    candidates = [
+        part
+        for part, layer in reversed(grids.items())
+        if part not in reused
+        and not isinstance(part, _PASS_THROUGH)
+        and (layer.layout != "tokens" or "Norm" in type(part).__name__)
+    ]
+    if not candidates:
+        raise InputError(
+            "Found no layer with a grid of activations. Name one with `layer` (--layer), "
+            "or use an explainer that needs none, such as 'gradient'. TorchScript hides a model's layers."
+        )
+    return grids[next((part for part in candidates if _matters(grids[part], outputs[part], logits)), candidates[0])]
+
+
+def _matters(layer: Layer, output: Tensor, logits: Tensor) -> bool:
+    """False for side branches, and for a ViT's last patches, which only the class token outlives."""
+    if not (logits.requires_grad and output.requires_grad):
+        return False
+    (gradient,) = torch.autograd.grad(logits[:, 0].sum(), output, retain_graph=True, materialize_grads=True)
+    return bool(layer.as_grid(gradient).any())
+
+
+def _describe(name: str, part: nn.Module, output: Tensor, images: Tensor) -> Layer | None:
+    aspect = images.shape[2] / images.shape[3]
+    if output.ndim not in (3, 4) or len(output) != len(images):
+        return None
+    if output.ndim == 3:
+        grid = _token_grid(output.shape[1], aspect)
+        return Layer(name, "tokens", grid) if grid else None
+    _, a, b, c = output.shape
+    first, last = abs(math.log(b / c / aspect)), abs(math.log(a / b / aspect))
+    if last < 0.2 and (first > 0.7 or (type(part) is nn.LayerNorm and last <= first)):
+        return Layer(name, "channels-last", (a, b)) if a * b > 1 else None
+    return Layer(name, "channels-first", (b, c)) if b * c > 1 and (first < 0.75 or b * c < 4) else None
+
+
+def _token_grid(tokens: int, aspect: float) -> tuple[int, int] | None:
+    for patches in range(tokens, max(tokens - 9, 3), -1):
+        rows = round(math.sqrt(patches * aspect))
+        if rows and patches % rows == 0 and abs(math.log(rows * rows / patches / aspect)) < 0.05:
+            return rows, patches // rows
+    return None

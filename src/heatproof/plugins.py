@@ -1,0 +1,62 @@
+"""A user's own code, named as `file.py:name` or `package.module:name`."""
+
+import importlib
+import importlib.util
+import sys
+import zlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from heatproof.errors import InputError
+
+
+def absolute(spec: str) -> str:
+    """The same spec, valid from any working directory."""
+    where, _, name = spec.rpartition(":")
+    return f"{Path(where).resolve()}:{name}" if where.endswith(".py") else spec
+
+
+def source_file(spec: str) -> Path | None:
+    """The file that holds the code. A module that is not imported yet gets imported."""
+    where = spec.rpartition(":")[0]
+    found = where if where.endswith(".py") else getattr(_module(where), "__file__", None)
+    return Path(found) if found else None
+
+
+def import_object(spec: str) -> Any:
+    where, _, name = spec.rpartition(":")
+    module = _module(where)
+    if not hasattr(module, name):
+        raise InputError(f"{where} defines no {name!r}.")
+    return getattr(module, name)
+
+
+def _module(where: str) -> ModuleType:
+    try:
+        if where.endswith(".py"):
+            return _run_file(Path(where).resolve())
+        _allow_imports_from(Path.cwd())
+        return importlib.import_module(where)
+    except Exception as error:
+        raise InputError(f"Could not import {where}: {type(error).__name__}: {error}") from error
+
+
+def _run_file(path: Path) -> ModuleType:
+    name = f"heatproof_user_{path.stem}_{zlib.crc32(path.read_bytes()):x}"
+    if name not in sys.modules:
+        _allow_imports_from(path.parent)
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _allow_imports_from(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,81 @@
+"""PyTorch's global state, the hardware, and repeatable randomness."""
+
+import platform
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heatproof import __version__
+from heatproof.errors import InputError
+
+Progress = Callable[[str, float], None]
+"""Told what is being done, and the fraction of it that is finished."""
+
+
+def silent(task: str, done: float) -> None:
+    """The `Progress` that shows nothing."""
+
+
+@contextmanager
+def isolated(seed: int = 0) -> Iterator[None]:
+    """Run with gradients on, autocast off and a seeded RNG, whatever the caller had, and put it all back."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if gpus:
+            stack.enter_context(torch.autocast("cuda", enabled=False))
+            # Without this, float32 convolutions run in TF32.
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
+        reseed(seed)
+        yield
+
+
+def reseed(*key: object) -> None:
+    seed = zlib.crc32(repr(key).encode())
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+
+
+def seeded(*key: object) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(repr(key).encode()))
+
+
+def uniform_per_image(images: Tensor, *key: object) -> Tensor:
+    """Noise in [-1, 1], drawn from each image's own pixels so that batching cannot change it."""
+    pixels = images.detach().cpu().contiguous().numpy()
+    draws = [torch.rand(image.shape, generator=seeded(zlib.crc32(image.data), *key)) for image in pixels]
+    return torch.stack(draws).to(images) * 2 - 1
+
+
+def pick_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"Device {name!r} is not available ({str(error).splitlines()[0]}). Use 'cpu'.") from error
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Read from the hardware's flags and not from a timing, so that equal runs give equal results."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def machine_facts(device: torch.device) -> dict[str, Any]:
+    return {
+        "heatproof": __version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine() + " CPU",
+        "threads": torch.get_num_threads(),
+    }
