@@ -1,0 +1,39 @@
+"""How each image's search went, step by step."""
+
+import torch
+from torch import Tensor
+
+from heatproof.attacks.problem import MISSED
+
+
+class History:
+    """Costs by each image's own step count, since images take part in different rounds."""
+
+    def __init__(self, first_costs: Tensor, best_so_far: bool) -> None:
+        self.best_so_far = best_so_far
+        self.costs = first_costs.cpu()[:, None].clone()
+        self.steps = torch.zeros(len(first_costs), dtype=torch.long)
+
+    def record(self, rows: Tensor, costs: Tensor) -> None:
+        rows, costs = rows.cpu(), costs.cpu()
+        if self.best_so_far:
+            costs = torch.minimum(costs, self.costs[rows, self.steps[rows]])
+        self.steps[rows] += 1
+        if self.steps.max() == self.costs.shape[1]:
+            self.costs = torch.cat([self.costs, torch.zeros_like(self.costs)], dim=1)
+        self.costs[rows, self.steps[rows]] = costs
+
+    def curves(self) -> tuple[Tensor, Tensor]:
+        """N×steps: whether the prediction was as wanted, and the size of the map term."""
+        at = torch.arange(int(self.steps.max()) + 1).minimum(self.steps[:, None])
+        return _split(self.costs.gather(1, at))
+
+    def late_gain(self) -> Tensor:
+        """What the last quarter of an image's steps gained on the map, or 1 if they first won the prediction."""
+        met, distance = _split(self.costs.gather(1, torch.stack([self.steps * 3 // 4, self.steps], dim=1)))
+        return torch.where(met[:, 1] & ~met[:, 0], 1.0, (distance[:, 0] - distance[:, 1]) * met[:, 0])
+
+
+def _split(costs: Tensor) -> tuple[Tensor, Tensor]:
+    missed = costs > MISSED / 2
+    return ~missed, costs - MISSED * missed

@@ -1,0 +1,54 @@
+"""`heatproof.explain`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heatproof.data.labels import read_labels
+from heatproof.errors import InputError
+from heatproof.explainers.base import Explained, Explainer
+from heatproof.explainers.table import Method, get_explainer
+from heatproof.inputs import Device, Inputs, Model, prepare
+from heatproof.models.batching import fitting_batch_size
+from heatproof.models.fast import frozen_copy
+from heatproof.runtime import isolated
+
+COPY_REPAID_AFTER = 500_000
+"""Pixels through the model, past which building and checking a faster copy saves time."""
+
+
+def explain(
+    model: Model, images: Any, method: Method = "gradcam", classes: Any = None, *, device: Device = None, **options: Any
+) -> Tensor:
+    """N×H×W maps in [0, 1] for `classes` (one for all, or one per image), or else for the predictions."""
+    with isolated():
+        explainer = get_explainer(method, **options)
+        inputs = prepare(model, images, device=device, labelled=False)
+        home = images.device if isinstance(images, Tensor) else "cpu"
+        return torch.cat([found.maps.to(home) for _, _, found in explain_batches(inputs, explainer, classes)])
+
+
+def explain_batches(
+    inputs: Inputs, explainer: Explainer, classes: Any = None
+) -> Iterator[tuple[Tensor, Tensor, Explained]]:
+    """Yield row numbers, images and their explanations."""
+    model, data = inputs.model, inputs.data
+    wanted = None if classes is None else _checked_classes(classes, inputs)
+    size = fitting_batch_size(model, inputs.probe, model) if len(data) > 2 else 2
+    work = len(data) * inputs.probe[0, 0].numel() * explainer.options.get("samples", 1)
+    if work > COPY_REPAID_AFTER and explainer.kind != "custom":
+        model = frozen_copy(model, inputs.probe, exact=True)
+    for rows, images in data.batches(size):
+        chosen = None if wanted is None else wanted[rows].to(model.device)
+        yield rows, images, explainer(model, images.to(model.device), chosen)
+
+
+def _checked_classes(classes: Any, inputs: Inputs) -> Tensor:
+    numbers, _ = read_labels(torch.as_tensor(classes).flatten())
+    if len(numbers) not in (1, len(inputs.data)):
+        raise InputError(f"Give one class, or one per image: there are {len(numbers)} for {len(inputs.data)} images.")
+    if numbers.min() < 0 or numbers.max() >= len(inputs.classes):
+        raise InputError(f"A class to explain is out of range: classes run from 0 to {len(inputs.classes) - 1}.")
+    return numbers.expand(len(inputs.data))

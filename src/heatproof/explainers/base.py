@@ -1,0 +1,77 @@
+"""What every explainer takes and gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from heatproof.models.classifier import Classifier
+
+PIXELS_PER_PASS = 2**17
+
+
+@dataclass
+class Explained:
+    logits: Tensor
+    evidence: Tensor
+    """N×h×w, signed and at the explainer's own resolution."""
+    size: tuple[int, ...]
+
+    @cached_property
+    def maps(self) -> Tensor:
+        return to_maps(self.evidence.relu(), self.size)
+
+
+@dataclass(frozen=True)
+class Explainer:
+    name: str
+    compute: Callable[..., tuple[Tensor, Tensor]]
+    """(model, images, classes or None, differentiable, **options) to logits and evidence."""
+    kind: Literal["cam", "gradient", "perturbation", "custom"]
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(
+        self, model: Classifier, images: Tensor, classes: Tensor | None = None, differentiable: bool = False
+    ) -> Explained:
+        """Explain `classes`, or else the predictions."""
+        if differentiable:
+            with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
+                logits, evidence = self.compute(model, images, classes, True, **self.options)
+        else:
+            logits, evidence = (part.detach() for part in self.compute(model, images, classes, False, **self.options))
+        return Explained(logits, evidence, tuple(images.shape[2:]))
+
+
+def explained_classes(logits: Tensor, classes: Tensor | None) -> Tensor:
+    return logits.argmax(1) if classes is None else classes
+
+
+def to_maps(evidence: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Upsample, and scale each map to [0, 1]. A map without contrast becomes all zeros: blank."""
+    maps = resize(evidence, size)
+    low, high = maps.amin((1, 2), keepdim=True), maps.amax((1, 2), keepdim=True)
+    contrast = high - low
+    visible = contrast > 1e-6 * high.abs() + 1e-30
+    return (maps - low) / torch.where(visible, contrast, torch.inf)
+
+
+def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:
+    if maps.shape[1:] == size:
+        return maps
+    # Bilinear upsampling is one matrix per axis, and several times faster so than through `interpolate`.
+    rows, columns = (
+        F.interpolate(torch.eye(old, dtype=maps.dtype, device=maps.device)[None], new, mode="linear")[0]
+        for old, new in zip(maps.shape[1:], size)
+    )
+    return rows.T @ (maps @ columns)
+
+
+def copies_per_pass(images: Tensor) -> int:
+    """How many variants of this batch a sampling explainer may put through the model at once."""
+    budget = PIXELS_PER_PASS * (16 if images.is_cuda else 1)
+    return max(1, budget // images[:, 0].numel())

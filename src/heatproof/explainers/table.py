@@ -1,0 +1,75 @@
+"""Every explainer by name, and users' own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heatproof.errors import InputError, choose, require_positive, unknown
+from heatproof.explainers import cam, gradients, perturbation
+from heatproof.explainers.base import Explainer, explained_classes
+from heatproof.models.classifier import Classifier, at_least_float32
+from heatproof.plugins import import_object
+
+Method = str | Explainer | Callable[[Classifier, Tensor, Tensor], Tensor]
+
+EXPLAINERS = {
+    explainer.name: explainer
+    for explainer in (
+        cam.cam("gradcam", cam.gradcam),
+        cam.cam("gradcam++", cam.gradcam_plus_plus),
+        cam.cam("hirescam", cam.hirescam),
+        Explainer("gradient", gradients.gradient, "gradient"),
+        Explainer("gradient-x-input", gradients.gradient_x_input, "gradient"),
+        Explainer("smoothgrad", gradients.smoothgrad, "gradient", {"samples": 16, "sigma": 0.1, "seed": 0}),
+        Explainer("integrated-gradients", gradients.integrated_gradients, "gradient", {"samples": 16}),
+        Explainer("mask", perturbation.mask, "perturbation", {"samples": 100}),
+        Explainer("rise", perturbation.rise, "perturbation", {"samples": 1000, "cells": 7, "seed": 0}),
+        Explainer("lime", perturbation.lime, "perturbation", {"samples": 1000, "seed": 0}),
+    )
+}
+
+
+def get_explainer(method: Method, **options: Any) -> Explainer:
+    if isinstance(method, str):
+        method = import_object(method) if ":" in method else choose("explainer", method, EXPLAINERS)
+    explainer = method if isinstance(method, Explainer) else _custom(method)
+    for name in options.keys() - explainer.options.keys():
+        raise unknown(f"option of {explainer.name}", name, explainer.options)
+    require_positive(samples=options.get("samples"))
+    return replace(explainer, options=explainer.options | options)
+
+
+def is_differentiable(explainer: Explainer, model: Classifier, images: Tensor) -> bool:
+    if explainer.kind != "custom":
+        return explainer.kind != "perturbation"
+    images = images[:1].clone().requires_grad_()
+    try:
+        evidence = explainer(model, images, differentiable=True).evidence
+        return torch.autograd.grad(evidence.sum(), images, allow_unused=True)[0] is not None
+    except (RuntimeError, InputError):  # it detaches, or goes through NumPy
+        return False
+
+
+def _custom(function: Any) -> Explainer:
+    name = getattr(function, "__name__", type(function).__name__)
+
+    def compute(
+        model: Classifier, images: Tensor, classes: Tensor | None, differentiable: bool
+    ) -> tuple[Tensor, Tensor]:
+        with torch.set_grad_enabled(differentiable):
+            logits = model(images)
+        given = images if differentiable and images.requires_grad else images.detach().clone().requires_grad_()
+        try:
+            with torch.enable_grad():
+                maps = torch.as_tensor(function(model, given, explained_classes(logits, classes)), device=images.device)
+        except Exception as error:
+            raise InputError(f"The explainer {name}(model, images, classes) failed: {error!r}") from error
+        if maps.ndim not in (3, 4) or len(maps) != len(images) or not maps.isfinite().all():
+            raise InputError(f"The explainer {name} must return finite N×H×W maps, but gave {tuple(maps.shape)}.")
+        maps = at_least_float32(maps).to(images.dtype)
+        return logits, maps if maps.ndim == 3 else maps.abs().sum(1)
+
+    return Explainer(name, compute, "custom")
