@@ -17,6 +17,7 @@ _HOMES = {
     "leak": "extraction.leak",
     "load": "models.loading",
     "save": "models.saving",
+    "study": "studies.run",
     "train": "training.train",
     "write_run": "report.folder",
 }

@@ -10,6 +10,8 @@ from typing import Any
 
 from heatproof.errors import InputError
 
+USER_MODULE_PREFIX = "heatproof_user_"
+
 
 def absolute(spec: str) -> str:
     """The same spec, valid from any working directory."""
@@ -43,7 +45,7 @@ def _module(where: str) -> ModuleType:
 
 
 def _run_file(path: Path) -> ModuleType:
-    name = f"heatproof_user_{path.stem}_{zlib.crc32(path.read_bytes()):x}"
+    name = f"{USER_MODULE_PREFIX}{path.stem}_{zlib.crc32(path.read_bytes()):x}"
     if name not in sys.modules:
         _allow_imports_from(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)

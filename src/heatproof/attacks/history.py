@@ -13,6 +13,11 @@ class History:
         self.best_so_far = best_so_far
         self.costs = first_costs.cpu()[:, None].clone()
         self.steps = torch.zeros(len(first_costs), dtype=torch.long)
+        self.borrowed = torch.full_like(self.costs[:, 0], torch.inf)
+
+    def credit(self, costs: Tensor) -> None:
+        """Note what other searches found, so that it does not pass for a late gain of this one."""
+        self.borrowed = torch.minimum(self.borrowed, costs.cpu())
 
     def record(self, rows: Tensor, costs: Tensor) -> None:
         rows, costs = rows.cpu(), costs.cpu()
@@ -30,7 +35,8 @@ class History:
 
     def late_gain(self) -> Tensor:
         """What the last quarter of an image's steps gained on the map, or 1 if they first won the prediction."""
-        met, distance = _split(self.costs.gather(1, torch.stack([self.steps * 3 // 4, self.steps], dim=1)))
+        costs = self.costs.gather(1, torch.stack([self.steps * 3 // 4, self.steps], dim=1))
+        met, distance = _split(costs.minimum(self.borrowed[:, None]))
         return torch.where(met[:, 1] & ~met[:, 0], 1.0, (distance[:, 0] - distance[:, 1]) * met[:, 0])
 
 

@@ -13,7 +13,7 @@ from heatproof.attacks.rules import APGD, AnnealedAdam, FixedSteps
 from heatproof.attacks.search import Arena, Search
 
 PAPER_PO_STEPS = 7
-WORTH_ANOTHER_ROUND = 0.003
+WORTH_ANOTHER_ROUND, MOST_FURTHER_ROUNDS = 0.003, 3
 
 
 class Campaign:
@@ -73,6 +73,7 @@ class Campaign:
         else:
             few = Campaign(self.arena, self.settings, self.clean.images[rows], self.labels[rows], self.aim)
             search.offer(few[name].best, rows)
+        search.history.credit(search.costs.where(needy, torch.inf))
 
     def _map_only(self, search: Search, surrogate: Surrogate) -> None:
         kept = self[_sibling(search.problem.goal, "keep")]
@@ -129,13 +130,14 @@ def _first_round(search: Search, surrogate: Surrogate, chosen: Tensor, classes: 
 
 
 def _later_rounds(search: Search, surrogate: Surrogate, chosen: Tensor, resume: bool) -> None:
-    """Images that held get bolder steps from elsewhere; those on which that helped get a round twice as long."""
+    """Images that held get bolder steps from elsewhere; then rounds twice as long follow while they help."""
     before = search.costs
     start = search.best.images if resume else None
     rate = 0.3 if search.problem.goal.explanation == "keep" else 1.5
     _map_round(search, surrogate, chosen & search.unbroken, search.best.predictions, rate, "invert", 1, start)
-    gaining = search.unbroken & (before - search.costs > WORTH_ANOTHER_ROUND)
-    _map_round(search, surrogate, chosen & gaining, search.best.predictions, 0.6, None, 2, search.best.images, share=2)
+    for _ in range(MOST_FURTHER_ROUNDS):
+        gaining, before = chosen & search.unbroken & (before - search.costs > WORTH_ANOTHER_ROUND), search.costs
+        _map_round(search, surrogate, gaining, search.best.predictions, 0.6, None, 2, search.best.images, share=2)
 
 
 def _map_round(

@@ -27,9 +27,10 @@ def read_table(path: Path, key_columns: Collection[str]) -> tuple[list[str], dic
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            rows = {reader.line_num: [cell.strip() for cell in row] for row in reader if "".join(row).strip()}
+            numbered = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
         except csv.Error as error:
             raise InputError(f"Line {reader.line_num} of {path} is not valid CSV: {error}") from error
+        rows = {line: row for line, row in numbered if any(row)}
         for start, cells in rows.items():
             header = [re.sub(r"[\s_-]", "", cell).lower() for cell in cells]
             if any(name in key_columns for name in header):

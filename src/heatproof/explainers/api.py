@@ -12,6 +12,7 @@ from heatproof.explainers.base import Explained, Explainer
 from heatproof.explainers.table import Method, get_explainer
 from heatproof.inputs import Device, Inputs, Model, prepare
 from heatproof.models.batching import fitting_batch_size
+from heatproof.models.classifier import Classifier
 from heatproof.models.fast import frozen_copy
 from heatproof.runtime import isolated
 
@@ -34,15 +35,21 @@ def explain_batches(
     inputs: Inputs, explainer: Explainer, classes: Any = None
 ) -> Iterator[tuple[Tensor, Tensor, Explained]]:
     """Yield row numbers, images and their explanations."""
-    model, data = inputs.model, inputs.data
     wanted = None if classes is None else _checked_classes(classes, inputs)
-    size = fitting_batch_size(model, inputs.probe, model) if len(data) > 2 else 2
-    work = len(data) * inputs.probe[0, 0].numel() * explainer.options.get("samples", 1)
-    if work > COPY_REPAID_AFTER and explainer.kind != "custom":
-        model = frozen_copy(model, inputs.probe, exact=True)
-    for rows, images in data.batches(size):
+    model, size = explaining_copy(inputs, explainer)
+    for rows, images in inputs.data.batches(size):
         chosen = None if wanted is None else wanted[rows].to(model.device)
         yield rows, images, explainer(model, images.to(model.device), chosen)
+
+
+def explaining_copy(inputs: Inputs, explainer: Explainer | None) -> tuple[Classifier, int]:
+    """The model to explain all of `inputs` with, and its batch size."""
+    model, count = inputs.model, len(inputs.data)
+    size = fitting_batch_size(model, inputs.probe, model) if count > 2 else 2
+    work = count * inputs.probe[0, 0].numel() * (explainer.options.get("samples", 1) if explainer else 1)
+    if work > COPY_REPAID_AFTER and not (explainer and explainer.kind == "custom"):
+        return frozen_copy(model, inputs.probe, exact=True), size
+    return model, size
 
 
 def _checked_classes(classes: Any, inputs: Inputs) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from heatproof.explainers.base import copies_per_pass, explained_classes
 from heatproof.models.classifier import Classifier, class_gradient
@@ -60,7 +60,7 @@ def integrated_gradients(
     return logits, (total * images).abs().sum(1)
 
 
-def input_gradient(model: Classifier, images: Tensor, classes: Tensor | None, differentiable: bool) -> Result:
+def input_gradient(model: nn.Module, images: Tensor, classes: Tensor | None, differentiable: bool) -> Result:
     images = images if differentiable and images.requires_grad else images.detach().requires_grad_()
     with torch.enable_grad():
         logits = model(images)

@@ -77,27 +77,33 @@ class Tuned(Classifier):
         return inputs.contiguous(memory_format=torch.channels_last) if self._channels_last else inputs
 
 
+Change = Callable[[Tuned, Tensor], str | None]
+"""Alters a copy, and names the speed-up if it applied."""
+
+
 def frozen_copy(model: Classifier, images: Tensor, exact: bool = False) -> Classifier:
     """For searches, or with `exact` for maps, which stay in float32."""
-    changes = [_fold_batch_norms, _closed_form_head, _channels_last]
-    fast = _tune(model, images, changes if exact else [*changes, _bfloat16_weights])
+    fast = _tune(
+        model, images, [_fold_batch_norms, _closed_form_head, _channels_last], None if exact else _bfloat16_weights
+    )
     return fast.requires_grad_(False) if fast else model
 
 
 def trainable_copy(model: Classifier, images: Tensor, closed_form: bool) -> Classifier:
     """Has the original's parameters under their own names, so that its weights can be handed back."""
-    changes = [_closed_form_head] * closed_form + [_channels_last, _bfloat16]
-    return (_tune(model, images, changes) or model.clone()).requires_grad_(True)
+    changes: list[Change] = [_closed_form_head, _channels_last] if closed_form else [_channels_last]
+    return (_tune(model, images, changes, _bfloat16) or model.clone()).requires_grad_(True)
 
 
-def _tune(model: Classifier, images: Tensor, changes: list[Callable[[Tuned, Tensor], str | None]]) -> Tuned | None:
+def _tune(model: Classifier, images: Tensor, exact: list[Change], rounding: Change | None) -> Tuned | None:
+    """The exact changes are checked in float32 first, where bfloat16's tolerance cannot hide a mistake."""
     probe = images[:2]
     with_layer = False
     with suppress(InputError):
         with_layer = bool(model.explained_layer(probe))
     expected = _behaviour(model, probe, with_layer)
 
-    def attempt(changes: list[Callable[[Tuned, Tensor], str | None]]) -> Tuned | None:
+    def attempt(changes: list[Change]) -> Tuned | None:
         with suppress(Exception):  # a user's module may object to a speed-up in any way
             fast = Tuned(model)
             fast.speedups = [name for change in changes if (name := change(fast, probe))]
@@ -108,12 +114,13 @@ def _tune(model: Classifier, images: Tensor, changes: list[Callable[[Tuned, Tens
                 return fast
         return None
 
-    kept: list[Callable[[Tuned, Tensor], str | None]] = []
-    best = None
-    for change in changes:
-        if fast := attempt([*kept, change]):
-            kept, best = [*kept, change], fast
-    return best
+    kept, best = exact, attempt(exact)
+    if best is None:
+        kept = []
+        for change in exact:
+            if fast := attempt([*kept, change]):
+                kept, best = [*kept, change], fast
+    return (rounding and has_fast_bfloat16(model.device) and attempt([*kept, rounding])) or best
 
 
 def _behaviour(model: Classifier, images: Tensor, with_layer: bool) -> list[Tensor]:
@@ -169,14 +176,13 @@ def _channels_last(fast: Tuned, images: Tensor) -> str | None:
 
 
 def _bfloat16(fast: Tuned, images: Tensor) -> str | None:
-    fast._bfloat16 = has_fast_bfloat16(fast.device)
-    return "bfloat16" if fast._bfloat16 else None
+    fast._bfloat16 = True
+    return "bfloat16"
 
 
 def _bfloat16_weights(fast: Tuned, images: Tensor) -> str | None:
     """Frozen weights are cast once, where autocast would cast them on every pass."""
-    if name := _bfloat16(fast, images):
-        for part in fast.module.modules():
-            if isinstance(part, nn.Conv2d | nn.Linear) and part is not fast.head:
-                part.to(torch.bfloat16)
-    return name
+    for part in fast.module.modules():
+        if isinstance(part, nn.Conv2d | nn.Linear) and part is not fast.head:
+            part.to(torch.bfloat16)
+    return _bfloat16(fast, images)

@@ -45,8 +45,10 @@ def load(
         elif file:
             if file != path:
                 read_weights(file)
-            description = read_description(file)
-            found = build(stored_architecture(description, file), pretrained=False)
+            own = read_description(file)
+            found, description = build(stored_architecture(own, file), pretrained=False), description or own
+        elif description and (description["architecture"] or {}).get("name") == name:
+            found = build(description["architecture"], pretrained=False)
         else:
             found = _named(str(name), state)
         if state and path:

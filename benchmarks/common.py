@@ -1,0 +1,43 @@
+"""The two ResNet-20 checkpoints and CIFAR-10, from the folder in HEATPROOF_TEST_DATA (see CONTRIBUTING.md)."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+import heatproof as hp
+from heatproof.data.sources import open_data
+
+FOLDER = Path(os.environ["HEATPROOF_TEST_DATA"])
+CHECKPOINTS = {"undefended": "resnet20-12fca82f.th", "defended": "resnet20-pgd-at.safetensors"}
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+EPS = 8 / 255
+
+
+def resnet20(checkpoint="undefended"):
+    return hp.load("resnet20", FOLDER / CHECKPOINTS[checkpoint], mean=MEAN, std=STD)
+
+
+def cifar10(count, split="test"):
+    data = open_data(FOLDER / f"cifar10-{split}.npz").sample(count, seed=0)
+    return data.read(), data.labels
+
+
+def plain(model):
+    """The bare module behind its normalisation, as a peer's user would write it."""
+    from torchvision.transforms import Normalize
+
+    return torch.nn.Sequential(Normalize(model.mean.flatten(), model.std.flatten()), model.module).eval()
+
+
+def timed(work):
+    started = time.perf_counter()
+    result = work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - started
+
+
+def print_row(*cells):
+    print("|", " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)

@@ -1,0 +1,46 @@
+from typing import Annotated
+
+from typer import Option
+
+from heatproof.cli import options as o
+
+EXAMPLE_IMAGES = 24
+
+
+def explain(
+    model: o.Model = None,
+    weights: o.Weights = None,
+    data: o.Data = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    layer: o.Layer = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    limit: o.Limit = None,
+    explainer: o.Explainer = "gradcam",
+    target_class: Annotated[str | None, Option(help="Explain this class, not the prediction.")] = None,
+    out: o.Out = None,
+    overwrite: o.Overwrite = False,
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+) -> None:
+    """Write heat maps as overlays and as one array."""
+    from heatproof.cli.terminal import conclude, progress_bar
+    from heatproof.explainers.table import get_explainer
+    from heatproof.inputs import prepare
+    from heatproof.report.explanations import write_explanations
+    from heatproof.report.folder import staged, write_files
+    from heatproof.runtime import isolated
+
+    method = get_explainer(explainer)
+    if "seed" in method.options:
+        method = get_explainer(method, seed=seed)
+    out = o.out_folder(out, "explain")
+    with staged(out, overwrite) as folder, progress_bar() as progress, isolated(seed):
+        classifier, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
+        limit = EXAMPLE_IMAGES if limit is None and data is None else limit
+        inputs = prepare(classifier, source, device=device, limit=limit, seed=seed, labelled=False)
+        wanted = None if target_class is None else inputs.class_number(target_class)
+        record = write_explanations(inputs, method, wanted, folder, progress)
+        write_files(record, folder)
+    conclude(record.to_dict(), out)

@@ -1,0 +1,102 @@
+"""Options that several commands share, and how their text is read."""
+
+from datetime import datetime
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from heatproof.errors import InputError
+
+if TYPE_CHECKING:
+    from heatproof.models.classifier import Classifier
+
+
+_INPUT, _RUN = "Model and data", "Run"
+_MODELS = (
+    "resnet20…, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, module:factory, or heatproof's .safetensors."
+)
+_SETS = (
+    "An .npz file, a folder of images, a CSV list, or cifar10, cifar100, mnist, fashion-mnist (add :FOLDER if on disk)."
+)
+
+Model = Annotated[str | None, Option(help=_MODELS, rich_help_panel=_INPUT)]
+Weights = Annotated[Path | None, Option(help="A checkpoint for that architecture.", rich_help_panel=_INPUT)]
+Mean = Annotated[str | None, Option(help="Per channel, where the model does not say.", rich_help_panel=_INPUT)]
+Std = Mean
+Layer = Annotated[str | None, Option(help="The layer to explain. Found unaided.", rich_help_panel=_INPUT)]
+Classes = Annotated[str | None, Option(help="Class names in order: a,b,c or a file of lines.", rich_help_panel=_INPUT)]
+Size = Annotated[str | None, Option(help="Resize pictures to this, as 224 or HEIGHTxWIDTH.", rich_help_panel=_INPUT)]
+Data = Annotated[str | None, Option(help=_SETS, rich_help_panel=_INPUT)]
+Limit = Annotated[int | None, Option(help="Use a seeded sample of this many images.", rich_help_panel=_INPUT)]
+Out = Annotated[Path | None, Option(help="The run folder. By default a new one under runs/.", rich_help_panel=_RUN)]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is already there.", rich_help_panel=_RUN)]
+Seed = Annotated[int, Option(help="Equal seeds give equal results.", rich_help_panel=_RUN)]
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N.", rich_help_panel=_RUN)]
+Ray = Annotated[str | None, Option(help="Run on the Ray cluster at this address, or `local`.", rich_help_panel=_RUN)]
+FailIf = Annotated[list[str] | None, Option(help='Exit with 1 if, say, "fooling_rate>0.05".', rich_help_panel=_RUN)]
+Explainer = Annotated[str, Option(help="One from `heatproof names`, or file.py:function.")]
+Eps = Annotated[str, Option(help="How far a pixel in [0, 1] may change.")]
+Target = Annotated[str, Option(help="The map to draw: square, left-half, right-half or an image file.")]
+Recipe = Annotated[str, Option(help="auto, or paper for the published settings.")]
+Epochs = Annotated[float | None, Option(help="By default, the recipe's.")]
+Rate = Annotated[float | None, Option(help="The learning rate. By default, the recipe's.")]
+BatchSize = Annotated[int | None, Option(help="By default, chosen to fit memory.", rich_help_panel=_RUN)]
+Mirror = Annotated[bool | None, Option(help="Train on mirrored images too. By default, only if they are in colour.")]
+
+
+def numbers(name: str, text: str) -> list[float]:
+    try:
+        return [float(Fraction(part.strip())) for part in text.split(",")]
+    except (ValueError, ZeroDivisionError) as error:
+        raise InputError(
+            f"Cannot read {name} {text!r}. Write numbers such as 0.5 or 8/255, with commas between."
+        ) from error
+
+
+def number(name: str, text: str) -> float:
+    values = numbers(name, text)
+    if len(values) > 1:
+        raise InputError(f"{name} takes one number, with a point for decimals, but got {text!r}.")
+    return values[0]
+
+
+def out_folder(out: Path | None, kind: str) -> Path:
+    return out or Path("runs", f"{kind}-{datetime.now():%Y%m%d-%H%M%S}")
+
+
+def overrides(
+    mean: str | None, std: str | None, layer: str | None, classes: str | None, size: str | None
+) -> dict[str, Any]:
+    """The keywords of `heatproof.load`."""
+    from heatproof.data.tables import read_text
+
+    sides = size.lower().split("x") if size else []
+    if len(sides) > 2 or not all(side.isdecimal() for side in sides):
+        raise InputError(f"Cannot read --size {size!r}. Write 224, or 224x320 for the height and width.")
+    names = classes and (classes.split(",") if "," in classes else read_text(Path(classes)).splitlines())
+    return {
+        "mean": numbers("--mean", mean) if mean else None,
+        "std": numbers("--std", std) if std else None,
+        "layer": layer,
+        "classes": [name.strip() for name in names if name.strip()] if names else None,
+        "size": (int(sides[0]), int(sides[-1])) if sides else None,
+    }
+
+
+def model_and_data(
+    model: str | None, weights: Path | None, data: str | None, *texts: str | None
+) -> tuple["Classifier", str]:
+    """`texts` are --mean, --std, --layer, --classes and --size."""
+    from heatproof.models.loading import load
+
+    require_both(model, weights, data)
+    return load(model or "example", weights, **overrides(*texts)), data or "example"
+
+
+def require_both(model: str | None, weights: Path | None, data: str | None) -> None:
+    if model and not data:
+        raise InputError("--model needs --data: your own images, or `example` for the bundled Fashion-MNIST ones.")
+    if not model and (weights or data not in (None, "example", "fashion-mnist")):
+        raise InputError("--data and --weights need --model: your own, or `example` for the bundled Fashion-MNIST CNN.")

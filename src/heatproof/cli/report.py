@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from heatproof.cli import options as o
+from heatproof.errors import InputError
+
+
+def report(
+    runs: Annotated[list[Path], Argument(help="Run folders.")],
+    out: Annotated[Path | None, Option(help="An .html file or a folder. By default, RUN/report.html.")] = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Rebuild the page of one run folder, or compare several."""
+    from heatproof.files import write_text
+    from heatproof.report.folder import read_run
+    from heatproof.report.page import render, render_comparison
+
+    records = {str(run): read_run(run) for run in runs}
+    own_page = runs[0] / "report.html" if len(records) == 1 else None
+    page = out or own_page or o.out_folder(None, "comparison")
+    page = page if page.suffix == ".html" else page / "report.html"
+    if page != own_page and page.exists() and not overwrite:
+        raise InputError(f"{page} already exists. Choose another --out, or pass --overwrite.")
+    write_text(page, render(*records.values()) if own_page else render_comparison(records))
+    print(f"Report: {page}")

@@ -1,0 +1,74 @@
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from heatproof.cli import options as o
+
+if TYPE_CHECKING:
+    from heatproof.studies.spec import Study
+
+
+def study(
+    source: Annotated[str, Argument(metavar="STUDY", help="A .toml file, or a preset from `heatproof names`.")],
+    scale: Annotated[str | None, Option(help="For a preset: smoke, small (the default) or full.")] = None,
+    model: o.Model = None,
+    weights: o.Weights = None,
+    data: o.Data = None,
+    test_data: Annotated[str | None, Option(help="Needed unless --data is a standard set.")] = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    layer: o.Layer = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the jobs and estimate their time.")] = False,
+    out: Annotated[Path | None, Option(help="The study's folder. By default runs/NAME. A rerun adds to it.")] = None,
+    ray: o.Ray = None,
+    workers: Annotated[int | None, Option(help="Local jobs at once. By default one per GPU, or per core.")] = None,
+    threads: Annotated[int, Option(help="CPU threads per job.")] = 1,
+    device: o.Device = "auto",
+) -> None:
+    """Run a set of experiments. The same command computes only what is missing or changed."""
+    from heatproof.cli.terminal import conclude, progress_bar
+    from heatproof.studies.run import study
+    from heatproof.studies.spec import preset_names, read_study
+
+    own = None
+    if model or weights or data:
+        o.require_both(model, weights, data)
+        own = {"model": model or "example", "weights": weights and str(weights), "data": data, "test_data": test_data}
+        own |= o.overrides(mean, std, layer, classes, size)
+    scale = scale or ("small" if source in preset_names() else None)
+    spec = read_study(source, scale, own)
+    out = out or Path("runs", "-".join(filter(None, (Path(spec.name).name, scale))))
+    if dry_run:
+        return _list_jobs(spec, out, device, threads)
+    with progress_bar() as progress:
+        results = study(
+            spec, out, scale=scale, ray=ray, device=device, threads=threads, workers=workers, progress=progress
+        ).to_dict()
+    for failure in results["failures"]:
+        typer.echo(f"Failed: {failure['job']}: {failure['error']}", err=True)
+    conclude(results, out)
+    if results["failures"]:
+        raise typer.Exit(2)
+
+
+def _list_jobs(spec: "Study", out: Path, device: str, threads: int) -> None:
+    import torch
+
+    from heatproof.studies.estimate import estimate_seconds
+    from heatproof.studies.jobs import expand
+    from heatproof.studies.store import JobStore
+
+    jobs, store = list({job.key: job for job in expand(spec)}.values()), JobStore(out)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    left = [0 if store.has(job.key) else seconds for job, seconds in zip(jobs, estimate_seconds(jobs, device))]
+    torch.set_num_threads(before)
+    for job, seconds in zip(jobs, left):
+        print(f"{timedelta(seconds=round(seconds)) if seconds else 'done'!s:>18}  {job}")
+    total = timedelta(seconds=round(sum(left)))
+    print(f"{len(jobs)} jobs, {sum(map(bool, left))} to run: roughly {total} for one worker.")

@@ -1,0 +1,54 @@
+from heatproof.cli import options as o
+
+
+def train(
+    model: o.Model = None,
+    weights: o.Weights = None,
+    data: o.Data = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    layer: o.Layer = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    limit: o.Limit = None,
+    recipe: o.Recipe = "auto",
+    epochs: o.Epochs = None,
+    lr: o.Rate = None,
+    mirror: o.Mirror = None,
+    out: o.Out = None,
+    overwrite: o.Overwrite = False,
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    batch_size: o.BatchSize = None,
+) -> None:
+    """Train a clean model: from scratch, or onward from --weights. The same command resumes a killed run."""
+    from heatproof.cli.terminal import conclude, progress_bar
+    from heatproof.models.loading import load
+    from heatproof.models.saving import save
+    from heatproof.report.folder import staged, workdir, write_files
+    from heatproof.training.train import run_training
+
+    o.require_both(model or (data and "resnet20"), weights, data)
+    name = model or ("resnet20" if data else "small-cnn")
+    overrides = o.overrides(mean, std, layer, classes, size)
+    out = o.out_folder(out, "train")
+    with staged(out, overwrite) as folder, progress_bar() as progress:
+        trained = run_training(
+            load(name, weights) if weights else name,
+            data or "example",
+            recipe=recipe,
+            epochs=epochs,
+            lr=lr,
+            batch_size=batch_size,
+            mirror=mirror,
+            limit=limit,
+            seed=seed,
+            device=device,
+            workdir=workdir(folder),
+            progress=progress,
+            **overrides,
+        )
+        save(trained.model, folder / "model.safetensors")
+        write_files(trained.record, folder)
+    conclude(trained.record.to_dict(), out)
+    print(f"Model: {out / 'model.safetensors'}")

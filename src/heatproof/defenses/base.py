@@ -1,0 +1,144 @@
+"""What a defense is, and the batch that its loss is given."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heatproof.attacks.balls import Ball, LInfinity
+from heatproof.attacks.goals import Goal
+from heatproof.attacks.objectives import Surrogate
+from heatproof.attacks.problem import AttackSettings
+from heatproof.explainers.base import Explained, Explainer
+from heatproof.models.classifier import Classifier
+from heatproof.models.smoothing import SmoothReLUs
+from heatproof.training.fit import Log, Losses
+from heatproof.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Weights:
+    prediction: float = 1.0
+    """λ_p"""
+    fidelity: float = 1.0
+    """λ_e1: on the distance to the original model's map."""
+    stability: float = 1.0
+    """λ_e2: on the distance between the clean and the attacked map."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    schedule: Schedule
+    weights: Weights = Weights()
+    attack_steps: int = 2
+    softplus: float | None = None
+    """The papers' β smoothing. None trains the real ReLU network."""
+    published: bool = False
+
+
+@dataclass(frozen=True)
+class Defense:
+    name: str
+    loss: Callable[["Batch", Weights], Losses]
+    adversary: Callable[["Batch"], Tensor]
+    default: Recipe
+    paper: Callable[[str], Recipe] | None = None
+    """The published recipe for training against a goal."""
+    uses_maps: bool = False
+    uses_clean_pass: bool = True
+    limits: str = "Nothing is promised beyond this ε, this explainer and this kind of image."
+    """What it does not protect, for the report."""
+    searched_weights: tuple[str, ...] = ()
+    """For a defense that trains against a goal: the `Weights` that a study's search varies."""
+    version: int = 1
+    """Raise it when a change makes a study's stored models stale."""
+
+    @property
+    def takes_goal(self) -> bool:
+        return bool(self.searched_weights)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What stays the same through a run."""
+
+    defense: Defense
+    recipe: Recipe
+    model: Classifier
+    attacked_model: Classifier
+    """Has the weights of `model`, frozen and in evaluation mode."""
+    original: Classifier
+    explainer: Explainer
+    goal: Goal
+    attack: AttackSettings
+    target: Tensor
+    log: Log = field(default_factory=Log)
+
+
+@dataclass
+class Batch:
+    """Each part is computed when a loss first asks for it."""
+
+    setup: Setup
+    images: Tensor
+    labels: Tensor
+    progress: float = 1.0
+    classes: tuple[Tensor, Tensor] | None = None
+    """Whose maps the clean and attacked passes show, if an adversary fixes that. Otherwise the predictions'."""
+
+    @property
+    def eps(self) -> float:
+        """Grown over the first fifth of a default run: the full ε at once wipes out pretrained features."""
+        return self.setup.attack.eps * (1 if self.setup.recipe.published else min(1, 0.3 + 3.5 * self.progress))
+
+    @property
+    def surrogate(self) -> Surrogate:
+        return Surrogate(self.setup.attacked_model, self.setup.explainer)
+
+    @cached_property
+    def ball(self) -> Ball:
+        return LInfinity(self.images, self.eps, whole_levels=False)
+
+    @cached_property
+    def attacked_images(self) -> Tensor:
+        started = time.perf_counter()
+        with self.smoothing():
+            images = self.setup.defense.adversary(self).detach()
+        self.setup.log.seconds["attacks"] += time.perf_counter() - started
+        return images
+
+    @cached_property
+    def original(self) -> Explained:
+        return self.setup.explainer(self.setup.original, self.images)
+
+    @property
+    def clean(self) -> Explained:
+        return self._passes[0]
+
+    @property
+    def attacked(self) -> Explained:
+        return self._passes[-1]
+
+    def smoothing(self, needs_curvature: bool = False) -> AbstractContextManager[Any]:
+        if beta := self.setup.recipe.softplus:
+            return SmoothReLUs(beta, exact=False)
+        return SmoothReLUs(10) if needs_curvature else nullcontext()
+
+    @cached_property
+    def _passes(self) -> list[Explained]:
+        """One pass for both, so that BatchNorm trains on the mixture that it will later average."""
+        setup, size = self.setup, tuple(self.images.shape[2:])
+        parts = [self.images] * setup.defense.uses_clean_pass + [self.attacked_images]
+        images = torch.cat(parts)
+        with setup.model.learning(), self.smoothing(setup.defense.uses_maps and setup.explainer.kind != "cam"):
+            if setup.defense.uses_maps:
+                found = setup.explainer(setup.model, images, torch.cat(self.classes) if self.classes else None, True)
+            else:
+                found = Explained(setup.model(images), images.new_empty(len(images), 0, 0), size)
+        pairs = zip(found.logits.chunk(len(parts)), found.evidence.chunk(len(parts)))
+        return [Explained(logits, evidence, size) for logits, evidence in pairs]

@@ -1,0 +1,56 @@
+"""The two defenses that use noise in place of an attack (section 2.4 of the first paper)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from heatproof.defenses.adversaries import kl
+from heatproof.defenses.base import Batch, Weights
+from heatproof.explainers.gradients import input_gradient
+from heatproof.training.fit import Losses
+
+ATEX_TEMPERATURE = 4
+CRC_RADIUS = 4 / 255
+
+
+def atex_points(batch: Batch) -> Tensor:
+    """1 + draws stacks of images: an anchor along the SmoothGrad direction, then noise at right angles to it."""
+    images, eps, recipe = batch.images, batch.setup.attack.eps, batch.setup.recipe
+    noisy = (images + eps * torch.randn_like(images) for _ in range(recipe.attack_steps))
+    slope = sum((input_gradient(batch.setup.attacked_model, x, batch.labels, False)[1] for x in noisy), images * 0)
+    along = 4 * eps * slope / slope.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-12)
+    anchors = images - along * torch.randint(2, (len(images), 1, 1, 1), device=images.device)
+    unit = slope / slope.norm(dim=(2, 3), keepdim=True).clamp_min(1e-12)
+    noise = 4 * eps * (torch.rand(8 if recipe.published else 1, *images.shape, device=images.device) * 2 - 1)
+    return torch.cat([anchors[None], anchors + noise - (noise * unit).sum((3, 4), keepdim=True) * unit])
+
+
+def atex(batch: Batch, w: Weights) -> Losses:
+    """Tang et al. 2022: around each anchor, predict what the original model predicts at it."""
+    anchors, around = batch.attacked_images[0], batch.attacked_images[1:]
+    with torch.no_grad():
+        teacher = batch.setup.original(anchors).repeat(len(around), 1)
+    with batch.setup.model.learning(), batch.smoothing():
+        student = batch.setup.model(around.flatten(0, 1))
+    return {"distillation": kl(teacher / ATEX_TEMPERATURE, student).mean() / student.shape[1]}
+
+
+def crc_points(batch: Batch) -> Tensor:
+    return batch.images + CRC_RADIUS * (torch.rand_like(batch.images) * 2 - 1)
+
+
+def crc(batch: Batch, w: Weights) -> Losses:
+    """Joo et al. 2023: the input gradient keeps its length and direction under noise. λ_e1 is λ₂, λ_e2 is λ_cos."""
+    model, noisy = batch.setup.model, batch.attacked_images
+    with model.learning(), batch.smoothing():
+        logits = model(batch.images)
+    with batch.smoothing(needs_curvature=True):
+        clean, moved = (
+            (input_gradient(model, images, batch.labels, in_graph)[1] * model.std).flatten(1)
+            for images, in_graph in ((batch.images, False), (noisy, True))
+        )
+    return {
+        "cross_entropy": F.cross_entropy(logits, batch.labels),
+        "length": w.fidelity * (clean - moved).square().sum(1).mean(),
+        "direction": w.stability * (1 - F.cosine_similarity(clean, moved)).mean() / 2,
+    }

@@ -1,0 +1,133 @@
+"""Every defense by name, with its default and its published settings."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from heatproof.defenses import adversarial, anchor, regularisers
+from heatproof.defenses.adversaries import against_goal, against_label, against_own_prediction
+from heatproof.defenses.base import Defense, Recipe, Weights
+from heatproof.errors import InputError, choose
+from heatproof.plugins import import_object
+from heatproof.training.schedule import Schedule
+
+DEFAULT_DEFENSE = "anchor"
+FINE_TUNING = Schedule(epochs=5, lr=0.03, batch_size=64, optimiser="sgd", weight_decay=1e-4, clip=2.0)
+ANCHORING = Schedule(epochs=4, lr=0.004, batch_size=64, clip=2.0)
+GENTLE = replace(ANCHORING, epochs=2, lr=0.0005)
+
+# Table 9: the rate, λ_p, λ_e1 and λ_e2. A defense with one λ_e has it in both places.
+_COLUMNS = ("x-pgd-at", "rar", "x-trades", "x-mart")
+TABLE_9 = {
+    "po": [(0.02, 0, 4, 4), (0.02, 0, 1, 1), (0.05, 0.5, 1, 2), (0.002, 1, 4, 0.5)],
+    "dual-targeted": [(0.05, 0, 1, 1), (0.01, 0, 1, 1), (0.01, 2, 8, 1), (0.0005, 0.5, 2, 0.5)],
+    "dual-untargeted": [(0.1, 0, 8, 8), (0.01, 0, 0.5, 0.5), (0.02, 1, 4, 0.5), (0.001, 0.5, 8, 2)],
+    "ep": [(0.1, 0, 0.5, 0.5), (0.02, 0, 1, 1), (0.02, 1, 4, 0.5), (0.001, 0.5, 8, 2)],
+    "pp-targeted": [(0.01, 0, 1, 1), (0.001, 0, 4, 4), (0.005, 0.5, 0.5, 8), (0.0005, 8, 2, 2)],
+    "pp-untargeted": [(0.01, 0, 1, 1), (0.005, 0, 4, 4), (0.05, 1, 2, 4), (0.002, 4, 1, 0.5)],
+}
+
+
+def _published_vanilla(lr: float, prediction: float, weight_decay: float) -> Callable[[str], Recipe]:
+    schedule = Schedule(10, lr, 128, "sgd", weight_decay, drops=())
+    return lambda goal: Recipe(schedule, Weights(prediction), attack_steps=7, softplus=8, published=True)
+
+
+def _published_regulariser(lr: float, weight_decay: float, weights: Weights) -> Callable[[str], Recipe]:
+    schedule = Schedule(200, lr, 128, "adam", weight_decay, drops=(0.5, 0.75))
+    return lambda goal: Recipe(schedule, weights, attack_steps=10, softplus=3, published=True)
+
+
+def _explanation_aware(name: str, loss: Callable, uses_clean_pass: bool = True, **weights: float) -> Defense:
+    def paper(goal: str) -> Recipe:
+        lr, *lambdas = TABLE_9[goal.replace("eo-", "pp-")][_COLUMNS.index(name)]
+        schedule = Schedule(10, lr, 1000, "sgd", 2e-4, drops=())
+        return Recipe(schedule, Weights(*lambdas), 7 if goal == "po" else 200, softplus=8, published=True)
+
+    return Defense(
+        name,
+        loss,
+        against_goal,
+        Recipe(FINE_TUNING, Weights(**weights)),
+        paper,
+        True,
+        uses_clean_pass,
+        _COSTS_ACCURACY,
+        tuple(weights),
+    )
+
+
+_COSTS_ACCURACY = f"It pays for a more robust prediction with clean accuracy. {Defense.limits}"
+_NO_WORST_CASE = f"It trains on noise, not on attacks, and leaves the prediction open. {Defense.limits}"
+_CRC_WEIGHTS = Weights(fidelity=0.01, stability=0.1)
+
+DEFENSES = {
+    defense.name: defense
+    for defense in (
+        Defense(
+            "anchor",
+            anchor.anchor,
+            anchor.move_any_map,
+            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=20, stability=36)),
+            uses_maps=True,
+            limits="It does not protect the prediction: an attacker can still change the class, and the map will then "
+            "look much as before. Its maps show where the model looks, and tell classes apart less than the "
+            f"original's. {Defense.limits}",
+        ),
+        Defense(
+            "pgd-at",
+            adversarial.pgd_at,
+            against_label,
+            Recipe(replace(FINE_TUNING, epochs=8)),
+            _published_vanilla(0.01, 0, 2e-4),
+            uses_clean_pass=False,
+            limits=_COSTS_ACCURACY,
+        ),
+        Defense(
+            "trades",
+            adversarial.trades,
+            against_own_prediction,
+            Recipe(replace(FINE_TUNING, epochs=3), Weights(prediction=3)),
+            _published_vanilla(0.01, 6, 2e-4),
+            limits=_COSTS_ACCURACY,
+        ),
+        Defense(
+            "mart",
+            adversarial.mart,
+            against_label,
+            Recipe(replace(FINE_TUNING, epochs=4), Weights(prediction=1)),
+            _published_vanilla(0.01, 5, 3.5e-3),
+            limits=_COSTS_ACCURACY,
+        ),
+        _explanation_aware("x-pgd-at", adversarial.x_pgd_at, uses_clean_pass=False, fidelity=4),
+        _explanation_aware("x-trades", adversarial.x_trades, prediction=2, fidelity=8, stability=4),
+        _explanation_aware("x-mart", adversarial.x_mart, prediction=0.5, fidelity=4, stability=2),
+        _explanation_aware("rar", adversarial.rar, stability=1),
+        Defense(
+            "atex",
+            regularisers.atex,
+            regularisers.atex_points,
+            Recipe(GENTLE),
+            _published_regulariser(1.5e-3, 0, Weights()),
+            limits=_NO_WORST_CASE,
+        ),
+        Defense(
+            "crc",
+            regularisers.crc,
+            regularisers.crc_points,
+            Recipe(GENTLE, _CRC_WEIGHTS),
+            _published_regulariser(1e-3, 0.01, _CRC_WEIGHTS),
+            limits=_NO_WORST_CASE,
+        ),
+    )
+}
+DEFENSES["far"] = DEFENSES["x-pgd-at"]
+
+
+def get_defense(defense: str | Defense) -> Defense:
+    if isinstance(defense, str):
+        defense = import_object(defense) if ":" in defense else choose("defense", defense, DEFENSES)
+    if not isinstance(defense, Defense):
+        raise InputError(
+            f"A defense of your own must be a heatproof.defenses.base.Defense, not {type(defense).__name__}."
+        )
+    return defense

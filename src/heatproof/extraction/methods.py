@@ -1,0 +1,195 @@
+"""Ways to train a substitute. None of them sees the victim, only what the oracle served."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from heatproof.explainers.base import to_maps
+from heatproof.explainers.gradients import input_gradient
+from heatproof.extraction.adversary import Adversary, Lessons
+from heatproof.extraction.networks import WIDTH, Autoencoder, Substitute, classifier_on, deep_encoder, encoder
+from heatproof.metrics.maps import mse, pcc
+from heatproof.models.smoothing import SmoothReLUs
+from heatproof.training.augment import may_mirror, shift_and_mirror
+from heatproof.training.fit import Losses, fit
+from heatproof.training.schedule import Schedule
+
+PAPER_SCHEDULE = Schedule(epochs=8, lr=0.004, batch_size=64, weight_decay=0.1)
+JOINT_SCHEDULE = replace(PAPER_SCHEDULE, epochs=30, optimiser="muon")
+JOINT_MAP_WEIGHT, JOINT_REGION_WEIGHT = 4.0, 0.4
+MILLI_MAP_WEIGHT = 5.0
+PRADA_DOUBLINGS, PRADA_STEP = 3, 0.1
+
+
+@dataclass(frozen=True)
+class Training:
+    classes: int
+    device: torch.device
+    seed: int
+    epochs: float | None
+    pretrain_epochs: float
+    explainer: str
+    """Only `milli` may know it."""
+
+    def fit(self, network: nn.Module, lessons: Lessons, losses: Callable[[Tensor], Losses], schedule: Schedule) -> None:
+        network.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        fit(network, len(lessons.images), lambda rows, _: losses(rows), schedule, seed=self.seed)
+        network.eval()
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    train: Callable[[Lessons, Training], Substitute]
+    uses_maps: bool = True
+    gather: Callable[[Adversary, Training], Lessons] = lambda adversary, _: adversary.buy(adversary.affordable)
+    version: int = 1
+    """Raise it when a change makes stored results stale."""
+
+
+def baseline(lessons: Lessons, how: Training) -> Substitute:
+    return _taught(classifier_on([encoder(lessons.images)], WIDTH, how.classes), lessons, how)
+
+
+def single_encoder(lessons: Lessons, how: Training) -> Substitute:
+    """SET: start from an encoder that has learnt to predict the maps."""
+    return _taught(classifier_on([_map_encoder(lessons, how)], WIDTH, how.classes), lessons, how)
+
+
+def double_encoder(lessons: Lessons, how: Training) -> Substitute:
+    """DET: that encoder beside one that has learnt to reproduce the images."""
+    branches = [_map_encoder(lessons, how), _pretrained_encoder(lessons, lessons.images, how)]
+    return _taught(classifier_on(branches, 2 * WIDTH, how.classes), lessons, how)
+
+
+def logits_and_encoder(lessons: Lessons, how: Training) -> Substitute:
+    """LET: that encoder beside the logits of a classifier that has learnt the labels."""
+    first = baseline(lessons, replace(how, epochs=how.pretrain_epochs))
+    branches = [_map_encoder(lessons, how), nn.Sequential(first.features, first.project, nn.AdaptiveAvgPool2d(1))]
+    return _taught(classifier_on(branches, WIDTH + how.classes, how.classes), lessons, how)
+
+
+def milli(lessons: Lessons, how: Training) -> Substitute:
+    """After Milli et al. 2019: make the substitute's own explanation equal the served one."""
+    network = classifier_on([encoder(lessons.images)], WIDTH, how.classes)
+
+    def losses(rows: Tensor) -> Losses:
+        images, labels = lessons.images[rows].to(how.device), lessons.labels[rows].to(how.device)
+        if how.explainer == "gradient":
+            with SmoothReLUs(10):
+                logits, slope = input_gradient(network, images, labels, True)
+            evidence = slope.abs().sum(1)
+        else:
+            dense = network.dense(images)
+            logits, evidence = dense.mean((2, 3)), _of_class(dense, labels).relu()
+        terms = {"answer": _answer_loss(logits, lessons, rows)}
+        if lessons.maps is not None:
+            served = lessons.maps[rows].to(how.device)
+            terms["map"] = MILLI_MAP_WEIGHT * mse(to_maps(evidence, served.shape[1:]), served).mean()
+        return terms
+
+    how.fit(network, lessons, losses, PAPER_SCHEDULE.overridden(epochs=how.epochs))
+    return network
+
+
+def joint(lessons: Lessons, how: Training) -> Substitute:
+    """Learn the answers and the maps together, with each map moved along with its augmented image.
+
+    The class activation map must correlate with the served one, and must name the class wherever that is hot.
+    """
+    network = Substitute(deep_encoder(lessons.images), 96, how.classes)
+    channels, mirror = lessons.images.shape[1], may_mirror(lessons.images)
+    stacks = lessons.images if lessons.maps is None else torch.cat([lessons.images, lessons.maps[:, None]], dim=1)
+    stacks = stacks.to(how.device)
+
+    def losses(rows: Tensor) -> Losses:
+        moved, labels = shift_and_mirror(stacks[rows], mirror, reach=0.1), lessons.labels[rows].to(how.device)
+        dense = network.dense(moved[:, :channels])
+        terms = {"answer": _answer_loss(dense.mean((2, 3)), lessons, rows, smoothing=0.1)}
+        # Without maps every place counts alike, so that the control has all but the maps' content.
+        heat = torch.ones_like(dense[:, 0])
+        if lessons.maps is not None:
+            heat = F.adaptive_avg_pool2d(moved[:, channels], (dense.shape[2], dense.shape[3]))
+            terms["map"] = JOINT_MAP_WEIGHT * (1 - pcc(_of_class(dense, labels), heat)).mean()
+        surprise = -_of_class(dense.log_softmax(1), labels)
+        return terms | {"region": JOINT_REGION_WEIGHT * (surprise * heat).sum() / heat.sum().clamp_min(1e-6)}
+
+    how.fit(network, lessons, losses, JOINT_SCHEDULE.overridden(epochs=how.epochs))
+    return network
+
+
+def jacobian_queries(adversary: Adversary, how: Training) -> Lessons:
+    """PRADA's attack: from a few real images, double the set by stepping along the substitute's gradient."""
+    lessons = adversary.buy(max(2, adversary.affordable >> PRADA_DOUBLINGS))
+    while (left := adversary.affordable - len(lessons.images)) > 0:
+        network = baseline(lessons, replace(how, classes=max(how.classes, int(lessons.labels.max()) + 1)))
+        batches = zip(lessons.images[:left].to(how.device).split(128), lessons.labels[:left].to(how.device).split(128))
+        steps = [input_gradient(network, images, labels, False)[1].sign().cpu() for images, labels in batches]
+        lessons = lessons.joined(
+            adversary.ask_about_own((lessons.images[:left] + PRADA_STEP * torch.cat(steps)).clamp(0, 1))
+        )
+    return lessons
+
+
+METHODS = {
+    method.name: method
+    for method in (
+        Method("baseline", baseline, uses_maps=False),
+        Method("prada", baseline, uses_maps=False, gather=jacobian_queries),
+        Method("milli", milli),
+        Method("set", single_encoder),
+        Method("det", double_encoder),
+        Method("let", logits_and_encoder),
+        Method("joint", joint),
+    )
+}
+PRETRAINED = ("set", "det", "let")
+
+
+@torch.no_grad()
+def examine(network: Substitute, images: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Predictions and their maps, averaged with the mirrored image's where that is allowed."""
+    predictions, maps = [], []
+    for part in images.split(128):
+        dense = network.dense(part.to(device))
+        if may_mirror(part):
+            dense = dense + network.dense(part.to(device).flip(3)).flip(3)
+        predictions.append(dense.mean((2, 3)).argmax(1))
+        maps.append(_of_class(dense, predictions[-1]))
+    return torch.cat(predictions).cpu(), to_maps(torch.cat(maps)[:8], tuple(images.shape[2:])).cpu()
+
+
+def _taught(network: Substitute, lessons: Lessons, how: Training) -> Substitute:
+    def losses(rows: Tensor) -> Losses:
+        return {"answer": _answer_loss(network(lessons.images[rows].to(how.device)), lessons, rows)}
+
+    how.fit(network, lessons, losses, PAPER_SCHEDULE.overridden(epochs=how.epochs))
+    return network
+
+
+def _map_encoder(lessons: Lessons, how: Training) -> nn.Module:
+    """The control without maps pretrains just as long, on the grey images."""
+    targets = lessons.images.mean(1) if lessons.maps is None else lessons.maps
+    return _pretrained_encoder(lessons, targets[:, None], how)
+
+
+def _pretrained_encoder(lessons: Lessons, targets: Tensor, how: Training) -> nn.Module:
+    network = Autoencoder(lessons.images, targets.shape[1])
+
+    def losses(rows: Tensor) -> Losses:
+        return {"picture": F.mse_loss(network(lessons.images[rows].to(how.device)), targets[rows].to(how.device))}
+
+    how.fit(network, lessons, losses, PAPER_SCHEDULE.overridden(epochs=how.pretrain_epochs))
+    return network.encoder
+
+
+def _answer_loss(logits: Tensor, lessons: Lessons, rows: Tensor, smoothing: float = 0) -> Tensor:
+    answers = lessons.labels if lessons.scores is None else lessons.scores
+    return F.cross_entropy(logits, answers[rows].to(logits.device), label_smoothing=smoothing)
+
+
+def _of_class(dense: Tensor, classes: Tensor) -> Tensor:
+    return dense[torch.arange(len(dense)), classes]

@@ -1,0 +1,137 @@
+"""`heatproof.harden`: fine-tune with a defense."""
+
+import math
+import os
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+from torch import Tensor
+
+from heatproof.attacks.goals import GOALS
+from heatproof.attacks.problem import RECIPES, AttackSettings
+from heatproof.attacks.targets import make_target
+from heatproof.defenses.base import Batch, Defense, Recipe, Setup
+from heatproof.defenses.table import DEFAULT_DEFENSE, get_defense
+from heatproof.errors import InputError, choose, require_positive
+from heatproof.explainers.base import Explainer
+from heatproof.explainers.table import Method, get_explainer, is_differentiable
+from heatproof.inputs import Device, Inputs, Model, prepare
+from heatproof.models.classifier import Classifier
+from heatproof.models.fast import Tuned, frozen_copy, trainable_copy
+from heatproof.records import Record
+from heatproof.runtime import Progress, isolated, machine_facts, silent
+from heatproof.training.augment import may_mirror
+from heatproof.training.evaluate import predict
+from heatproof.training.fit import Losses
+from heatproof.training.train import Trained, fit_classifier, training_batch, within_memory
+
+TUNED_FOR_PARAMETERS = 300_000
+"""The default rates suit a ResNet-20. Larger networks get them divided by the square root of their excess."""
+FEWEST_STEPS, MOST_EPOCHS = 800, 20
+"""A small data set gets more epochs by default, between these bounds."""
+
+
+def harden(
+    model: Model, images: Any, labels: Any = None, defense: str | Defense = DEFAULT_DEFENSE, **options: Any
+) -> Classifier:
+    """A new, fine-tuned classifier. The given one is not changed. See `fine_tune` for the options."""
+    return fine_tune(model, images, labels, defense, **options).model
+
+
+def fine_tune(
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    defense: str | Defense = DEFAULT_DEFENSE,
+    *,
+    recipe: str = "auto",
+    goal: str = "dual-untargeted",
+    explainer: Method = "gradcam",
+    target: Any = "square",
+    eps: float = 8 / 255,
+    epochs: float | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    attack_steps: int | None = None,
+    lambdas: dict[str, float] | None = None,
+    step_size: float | None = None,
+    gamma: float | None = None,
+    mirror: bool | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    device: Device = None,
+    workdir: str | os.PathLike | None = None,
+    progress: Progress = silent,
+) -> Trained:
+    """`goal` and `target` are what the x- defenses train against. With `workdir`, a killed run resumes."""
+    started = time.perf_counter()
+    chosen, aim, method = get_defense(defense), choose("goal", goal, GOALS), get_explainer(explainer)
+    attack = AttackSettings(recipe, eps, target=target, step_size=step_size, gamma=gamma, seed=seed)
+    require_positive(eps=eps, attack_steps=attack_steps)
+    for name in lambdas or ():
+        choose("loss weight", name, asdict(chosen.default.weights))
+    with isolated(seed):
+        inputs = prepare(model, images, labels, device=device, limit=limit, seed=seed, split="train")
+        data = inputs.data
+        if len(data) < 3:
+            raise InputError("Hardening needs at least three images, and thousands to work well.")
+        if data.labels is None:
+            data = replace(data, labels=predict(inputs.model, data, inputs.model.device))
+        validation, data = data.split(min(500, max(1, len(data) // 50)), seed)
+        plan = _recipe(chosen, recipe, goal, inputs)
+        plan = replace(
+            plan,
+            schedule=plan.schedule.overridden(epochs=epochs, lr=lr, batch_size=batch_size),
+            weights=replace(plan.weights, **(lambdas or {})),
+            attack_steps=attack_steps or plan.attack_steps,
+        )
+        setup = build_setup(inputs, chosen, plan, method, goal, attack)
+        mirror = may_mirror(inputs.probe) if mirror is None else mirror
+        settings = inputs.describe() | asdict(plan.schedule) | {"lambdas": asdict(plan.weights)}
+        settings |= {"defense": chosen.name, "recipe": recipe, "goal": aim.name, "explainer": method.name, "eps": eps}
+        settings |= {"attack_steps": plan.attack_steps, "softplus": plan.softplus, "mirror": mirror, "seed": seed}
+        settings |= {"target": os.path.basename(target) if isinstance(target, str | os.PathLike) else "custom"}
+
+        def losses(rows: Tensor, done: float) -> Losses:
+            if isinstance(setup.attacked_model, Tuned) and setup.attacked_model is not setup.model:
+                setup.attacked_model.follow(setup.model)
+            return chosen.loss(
+                Batch(setup, *training_batch(data, rows, mirror, setup.model.device), done), plan.weights
+            )
+
+        result, log = fit_classifier(
+            inputs, setup.model, data, validation, losses, plan.schedule, settings, workdir, setup.log, progress
+        )
+    run = machine_facts(result.device) | {"seconds": time.perf_counter() - started, "time_spent": log.seconds}
+    results = {"kind": "fine-tune", "settings": settings, "limits": chosen.limits, "epochs": log.epochs, "run": run}
+    return Trained(result, Record(results))
+
+
+def build_setup(
+    inputs: Inputs, defense: Defense, recipe: Recipe, explainer: Explainer, goal: str, attack: AttackSettings
+) -> Setup:
+    model, probe = inputs.model, inputs.probe
+    if defense.uses_maps and not is_differentiable(explainer, model, probe):
+        raise InputError(f"{defense.name} needs a differentiable explainer, and {explainer.name} is not. Try trades.")
+    target = make_target(attack.target, (probe.shape[2], probe.shape[3])).map.to(model.device)
+    if explainer.kind == "custom":  # it may rely on the module's layers being as they were
+        learner = model.clone().requires_grad_(True)
+        return Setup(defense, recipe, learner, learner, model, explainer, GOALS[goal], attack, target)
+    learner = trainable_copy(model, probe, closed_form=True)
+    original, follower = frozen_copy(model, probe), frozen_copy(model, probe)
+    follower = learner if follower is model else follower
+    return Setup(defense, recipe, learner, follower, original, explainer, GOALS[goal], attack, target)
+
+
+def _recipe(defense: Defense, name: str, goal: str, inputs: Inputs) -> Recipe:
+    choose("recipe", name, RECIPES)
+    if name == "paper":
+        if defense.paper is None:
+            raise InputError(f"{defense.name} is not from the paper, so it has no `paper` recipe. Leave out --recipe.")
+        return defense.paper(goal)
+    schedule = within_memory(defense.default.schedule, inputs)
+    size = sum(weight.numel() for weight in inputs.model.parameters())
+    enough = min(MOST_EPOCHS, math.ceil(FEWEST_STEPS * schedule.batch_size / len(inputs.data)))
+    rate = schedule.lr * min(1, math.sqrt(TUNED_FOR_PARAMETERS / max(size, 1)))
+    return replace(defense.default, schedule=replace(schedule, epochs=max(schedule.epochs, enough), lr=rate))

@@ -1,0 +1,45 @@
+"""The run folder of `heatproof explain`, written as the maps arrive."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from heatproof.data.pixels import thumbnails
+from heatproof.explainers.api import explain_batches
+from heatproof.explainers.base import Explainer
+from heatproof.inputs import Inputs
+from heatproof.metrics.maps import is_blank
+from heatproof.records import Record
+from heatproof.report.pictures import as_picture, overlay
+from heatproof.runtime import Progress
+
+SHOWN = 24
+
+
+def write_explanations(
+    inputs: Inputs, explainer: Explainer, wanted: int | None, folder: Path, progress: Progress
+) -> Record:
+    """Write maps.npy and an overlay per image, and return the record for the rest of the folder."""
+    count, size = len(inputs.data), inputs.probe.shape[2:]
+    (folder / "overlays").mkdir()
+    samples, shown = [], []
+    with (folder / "maps.npy").open("wb") as arrays:
+        np.lib.format.write_array_header_1_0(arrays, {"descr": "<f4", "fortran_order": False, "shape": (count, *size)})
+        for rows, images, found in explain_batches(inputs, explainer, wanted):
+            progress(explainer.name, int(rows[0]) / count)
+            arrays.write(found.maps.cpu().numpy().astype("<f4").tobytes())
+            pictures = (thumbnails(each, max(size)) for each in (images, found.maps[:, None]))
+            for row, logits, blank, image, heat in zip(rows.tolist(), found.logits, is_blank(found.maps), *pictures):
+                as_picture(overlay(image, heat)).save(folder / "overlays" / f"{row:06d}.png", compress_level=1)
+                predicted = inputs.classes[int(logits.argmax())]
+                explained = predicted if wanted is None else inputs.classes[wanted]
+                samples.append((row, inputs.data.name(row), predicted, explained, bool(blank)))
+                if row < SHOWN:
+                    shown.append((image, heat, inputs.data.name(row), explained))
+    table = pd.DataFrame(samples, columns=["row", "image", "prediction", "explained", "blank"])
+    layer = inputs.model.explained_layer(inputs.probe).name if explainer.kind == "cam" else None
+    settings = inputs.describe() | {"explainer": explainer.name, "layer": layer} | explainer.options
+    headline = f"{explainer.name} maps of {count:,} images, {table['blank'].sum()} of them blank."
+    results = {"kind": "explain", "settings": settings, "verdict": {"headline": headline}}
+    return Record(results, table, dict(zip(("images", "maps", "names", "classes"), map(np.array, zip(*shown)))))

@@ -1,0 +1,60 @@
+"""Jobs in processes of this machine: one for each GPU, or for each group of cores."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Protocol
+
+import torch
+
+from heatproof.runtime import pick_device
+from heatproof.studies.jobs import Job
+from heatproof.studies.store import JobStore
+from heatproof.studies.work import run_job
+
+
+class Executor(Protocol):
+    slots: int
+
+    def submit(self, job: Job, store: JobStore) -> Future: ...
+
+    def close(self) -> None: ...
+
+
+class LocalExecutor:
+    """Each slot is a pool of its own, so that a worker that dies takes only its own job with it."""
+
+    def __init__(self, device: str, threads: int, workers: int | None) -> None:
+        pick_device(device)
+        gpus = range(torch.cuda.device_count()) if device in ("auto", "cuda") else ()
+        devices = [f"cuda:{number}" for number in gpus] or [device]
+        on_cpu = not gpus and device in ("auto", "cpu")
+        self.slots = workers or (max(1, torch.get_num_threads() // threads) if on_cpu else len(devices))
+        self._devices = [devices[slot % len(devices)] for slot in range(self.slots)]
+        self._threads = threads
+        self._pools: dict[int, ProcessPoolExecutor] = {}
+        self._latest: dict[int, Future] = {}
+
+    def submit(self, job: Job, store: JobStore) -> Future:
+        slot = next(slot for slot in range(self.slots) if slot not in self._latest or self._latest[slot].done())
+        if slot not in self._latest or isinstance(self._latest[slot].exception(), BrokenProcessPool):
+            self._pools[slot] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent)
+        self._latest[slot] = self._pools[slot].submit(run_job, job, store, self._devices[slot], self._threads)
+        return self._latest[slot]
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(cancel_futures=True)
+
+
+def _end_with_parent() -> None:
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=watch, daemon=True).start()

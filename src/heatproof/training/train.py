@@ -1,0 +1,168 @@
+"""`heatproof.train`."""
+
+import os
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from heatproof.data.imageset import Framing, ImageSet
+from heatproof.data.sources import open_data
+from heatproof.errors import InputError, choose
+from heatproof.inputs import Device, Inputs, Model, first_images, prepare
+from heatproof.models.architectures import is_built_in
+from heatproof.models.batching import fitting_batch_size
+from heatproof.models.classifier import Classifier
+from heatproof.models.fast import trainable_copy
+from heatproof.models.loading import CHECKPOINT_SUFFIXES, adjusted, load
+from heatproof.models.saving import save
+from heatproof.models.zoo import HUBS, build
+from heatproof.records import Record
+from heatproof.runtime import Progress, isolated, machine_facts, silent
+from heatproof.training.augment import may_mirror, shift_and_mirror
+from heatproof.training.evaluate import accuracy
+from heatproof.training.fit import Checkpoint, Diverged, Log, Losses, fit
+from heatproof.training.schedule import Schedule
+
+RECIPES = {
+    "auto": (Schedule(epochs=15, lr=0.003, weight_decay=0.05), 0.05),
+    "paper": (Schedule(200, 0.1, 128, "sgd", 1e-4, drops=(0.5, 0.75), keep_best=True), 0.2),
+}
+"""A schedule, and the share of the images held out for validation. `paper` is appendix C.1."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: Classifier
+    record: Record
+
+
+def train(model: Model, images: Any, labels: Any = None, **options: Any) -> Classifier:
+    """A new classifier, trained from an architecture's name or onward from a model. See `run_training`."""
+    return run_training(model, images, labels, **options).model
+
+
+def run_training(
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    *,
+    recipe: str = "auto",
+    epochs: float | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    mirror: bool | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    device: Device = None,
+    workdir: str | os.PathLike | None = None,
+    progress: Progress = silent,
+    **overrides: Any,
+) -> Trained:
+    """With `workdir`, a killed run resumes from there. `overrides` are `heatproof.load`'s keywords."""
+    started = time.perf_counter()
+    schedule, held_out = choose("recipe", recipe, RECIPES)
+    with isolated(seed):
+        data = open_data(images, labels, "train").sample(limit, seed)
+        if data.labels is None or len(data) < 3:
+            raise InputError("Training needs at least three labelled images: class folders, a CSV list, or labels.")
+        inputs = prepare(_starting_point(model, data, overrides), data, device=device)
+        validation, data = inputs.data.split(max(1, round(len(data) * held_out)), seed)
+        learner = trainable_copy(inputs.model, inputs.probe, closed_form=False)
+        schedule = within_memory(schedule, inputs).overridden(epochs=epochs, lr=lr, batch_size=batch_size)
+        mirror = may_mirror(inputs.probe) if mirror is None else mirror
+        settings = inputs.describe() | {"recipe": recipe, "seed": seed, "mirror": mirror} | asdict(schedule)
+
+        def losses(rows: Tensor, _: float) -> Losses:
+            pixels, targets = training_batch(data, rows, mirror, learner.device)
+            with learner.learning():
+                return {"cross_entropy": F.cross_entropy(learner(pixels), targets)}
+
+        result, log = fit_classifier(
+            inputs, learner, data, validation, losses, schedule, settings, workdir, Log(), progress
+        )
+        score = accuracy(result, validation, result.device)
+    verdict = {"headline": f"The model reaches {score:.1%} on {len(validation):,} images held out from its training."}
+    results = {"kind": "train", "settings": settings, "validation": {"accuracy": score}, "verdict": verdict}
+    run = machine_facts(result.device) | {"seconds": time.perf_counter() - started, "time_spent": log.seconds}
+    return Trained(result, Record(results | {"epochs": log.epochs, "run": run}))
+
+
+def fit_classifier(
+    inputs: Inputs,
+    learner: Classifier,
+    data: ImageSet,
+    validation: ImageSet,
+    losses: Any,
+    schedule: Schedule,
+    settings: dict[str, Any],
+    workdir: str | os.PathLike | None,
+    log: Log,
+    progress: Progress,
+) -> tuple[Classifier, Log]:
+    """Train `learner`, and hand its weights back in a plain copy of the user's module."""
+    key = repr(settings) + data.fingerprint() if workdir else ""
+    checkpoint = Checkpoint(Path(workdir, "checkpoint.pt"), key) if workdir else None
+
+    def plain() -> Classifier:
+        result = inputs.model.clone().eval()
+        result.module.load_state_dict(learner.module.state_dict())
+        result.classes = inputs.data.classes
+        return result
+
+    try:
+        fit(
+            learner.module,
+            len(data),
+            losses,
+            schedule,
+            seed=settings["seed"],
+            validate=lambda: accuracy(learner, validation, learner.device),
+            checkpoint=checkpoint,
+            log=log,
+            progress=progress,
+        )
+    except Diverged as error:
+        if not checkpoint:
+            raise
+        save(plain(), kept := checkpoint.path.with_name("last-good.safetensors"))
+        checkpoint.path.unlink(missing_ok=True)  # resuming would only diverge again
+        raise Diverged(f"{error} The last good weights are in {kept}.") from error
+    return plain(), log
+
+
+def training_batch(data: ImageSet, rows: Tensor, mirror: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+    assert data.labels is not None
+    return shift_and_mirror(data.read(rows).to(device), mirror), data.labels[rows].to(device)
+
+
+def within_memory(schedule: Schedule, inputs: Inputs) -> Schedule:
+    """Large images get smaller batches. A batch may leave the caches, which an attack's should not."""
+    fitting = 8 * fitting_batch_size(inputs.model, inputs.probe, inputs.model)
+    return replace(schedule, batch_size=min(schedule.batch_size, max(2, fitting // (1 if fitting > 64 else 4))))
+
+
+def _starting_point(model: Model, data: ImageSet, overrides: dict[str, Any]) -> Model:
+    """An architecture's name gives fresh weights, shaped and normalised for this data."""
+    if isinstance(model, nn.Module) or os.fspath(model).endswith(CHECKPOINT_SUFFIXES) or model == "example":
+        return load(model, **overrides)
+    name = os.fspath(model)
+    assert data.labels is not None
+    if not is_built_in(name) and name.partition(":")[0] not in HUBS:
+        return adjusted(build({"name": name}, pretrained=False), **overrides)
+    size = overrides.get("size") or data.framing.size
+    sample = replace(data, framing=replace(data.framing, size=size)).sample(512, 0)
+    channels, height, width = first_images(sample).shape[1:]
+    count = len(overrides.get("classes") or data.classes or range(int(data.labels.max()) + 1))
+    fresh = build({"name": name, "classes": max(2, count), "channels": channels}, pretrained=False)
+    fresh.classes = data.classes
+    if is_built_in(name):
+        moments = torch.cat([torch.stack([x.mean((2, 3)), x.square().mean((2, 3))], 1) for _, x in sample.batches(16)])
+        mean, square = moments.mean(0)
+        std = (square - mean**2).clamp_min(1e-4).sqrt()
+        fresh = adjusted(fresh, mean=mean, std=std, framing=Framing((height, width), channels=channels))
+    return adjusted(fresh, **overrides)

@@ -1,0 +1,120 @@
+"""Each loss against a value worked out in NumPy from the logits and maps of a tiny batch."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import tiny_cnn
+from scipy.special import softmax
+
+import heatproof as hp
+from heatproof.attacks.goals import GOALS
+from heatproof.attacks.problem import AttackSettings
+from heatproof.defenses.base import Batch, Setup, Weights
+from heatproof.defenses.table import DEFENSES
+from heatproof.explainers.table import EXPLAINERS
+
+WEIGHTS = Weights(prediction=2, fidelity=3, stability=5)
+MAP_TERMS = {"fidelity", "stability", "collapse", "length", "direction"}
+
+
+def make_batch(name, explainer="gradcam"):
+    def without_batch_norm():  # so that training and evaluation passes agree
+        return hp.Classifier(torch.nn.Sequential(tiny_cnn()[0], *tiny_cnn()[2:]), 0.5, 0.25)
+
+    model, defense = without_batch_norm(), DEFENSES[name]
+    images, labels = torch.rand(4, 1, 10, 10), torch.tensor([0, 1, 2, 1])
+    attack = AttackSettings(eps=0.1)
+    setup = Setup(
+        defense,
+        defense.default,
+        model,
+        model,
+        without_batch_norm(),
+        EXPLAINERS[explainer],
+        GOALS["dual-targeted"],
+        attack,
+        images[0, 0],
+    )
+    return Batch(setup, images, labels)
+
+
+def expected_loss(name, batch):
+    model, original, y, rows = batch.setup.model, batch.setup.original, batch.labels.numpy(), np.arange(4)
+
+    def probabilities(net, images, temperature=1):
+        return softmax(net(images).detach().double().numpy() / temperature, axis=1)
+
+    def kl(p, q):
+        return (p * np.log(p / q)).sum(1)
+
+    def distance(a, b):
+        return ((a - b) ** 2).mean((1, 2))
+
+    if name == "atex":
+        anchors, around = batch.attacked_images
+        return kl(probabilities(original, anchors, 4), probabilities(model, around)).mean() / 3
+    clean, attacked = batch.images, batch.attacked_images
+    p, q = probabilities(model, clean), probabilities(model, attacked)
+    ce_clean, ce_attacked = -np.log(p[rows, y]), -np.log(q[rows, y])
+    if name == "crc":
+        standardised = [((images - 0.5) / 0.25).requires_grad_() for images in (clean, attacked)]
+        g, h = (torch.autograd.grad(model.module(x)[rows, y].sum(), x)[0].flatten(1).numpy() for x in standardised)
+        cosine = (g * h).sum(1) / np.linalg.norm(g, axis=1) / np.linalg.norm(h, axis=1)
+        return (ce_clean + 3 * ((g - h) ** 2).sum(1) + 5 * (1 - cosine) / 2).mean()
+    classes = batch.classes or (None, None)
+    h, h_attacked = (hp.explain(model, x, classes=c).numpy() for x, c in zip((clean, attacked), classes))
+    h_original = hp.explain(original, clean).numpy()
+    trades = ce_clean + 2 * kl(p, q)
+    mart = ce_attacked - np.log(1.0001 - np.where(np.eye(3)[y], 0, q).max(1)) + 2 * kl(p, q) * (1 - p[rows, y])
+    return {
+        "pgd-at": ce_attacked,
+        "trades": trades,
+        "mart": mart,
+        "x-pgd-at": ce_attacked + 3 * distance(h_attacked, h_original),
+        "x-trades": trades + 3 * distance(h, h_original) + 5 * distance(h, h_attacked),
+        "x-mart": mart
+        + 3 * distance(h_attacked, h_original)
+        + 5 * distance(h, h_attacked) * (1 - distance(h, h_original)),
+        "rar": ce_attacked + 5 * distance(h, h_attacked),
+        "anchor": 2 * ce_clean
+        + 2 * kl(probabilities(original, clean, 2), probabilities(model, clean, 2))
+        + 3 * distance(h, h_original)
+        + 5 * distance(h, h_attacked)
+        + max(0, 0.85 - h.var(0).mean() / h_original.var(0).mean()),
+    }[DEFENSES[name].name].mean()
+
+
+@pytest.mark.parametrize("name", DEFENSES)
+def test_the_loss_equals_its_formula(name):
+    batch = make_batch(name)
+    terms = DEFENSES[name].loss(batch, WEIGHTS)
+    assert sum(terms.values()).item() == pytest.approx(expected_loss(name, batch), rel=1e-3)
+
+
+@pytest.mark.parametrize("explainer", ["gradcam", "gradient"])
+@pytest.mark.parametrize("name", ["x-pgd-at", "x-trades", "x-mart", "rar", "crc", "anchor"])
+def test_map_terms_send_gradient_to_the_weights(name, explainer):
+    batch = make_batch(name, explainer)
+    terms = {key: term for key, term in DEFENSES[name].loss(batch, WEIGHTS).items() if key in MAP_TERMS and term > 0}
+    assert terms
+    for term in terms.values():
+        weights = [batch.setup.model.module[index].weight for index in (0, -1)]
+        assert all(gradient.abs().sum() > 0 for gradient in torch.autograd.grad(term, weights, retain_graph=True))
+
+
+def test_atex_perturbs_across_the_gradient():
+    batch = make_batch("atex")
+    batch = replace(batch, setup=replace(batch.setup, recipe=DEFENSES["atex"].paper("po")))
+    anchors, *around = batch.attacked_images
+    along = anchors - batch.images
+    assert len(around) == 8
+    assert along.abs().max().item() == pytest.approx(0.4)
+    assert max((along * (points - anchors)).sum((2, 3)).abs().max() for points in around) < 1e-4
+
+
+def test_the_paper_recipe_has_the_published_settings():
+    recipe = DEFENSES["x-trades"].paper("dual-targeted")
+    assert (recipe.schedule.lr, recipe.weights) == (0.01, Weights(2, 8, 1))
+    assert (recipe.schedule.batch_size, recipe.attack_steps, recipe.softplus) == (1000, 200, 8)

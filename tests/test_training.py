@@ -1,0 +1,121 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import results, tiny_cnn, wait_for
+from safetensors.torch import load_file
+
+import heatproof as hp
+from heatproof.attacks.goals import GOALS
+from heatproof.data.sources import open_data
+from heatproof.defenses.table import DEFENSES
+from heatproof.models.architectures import SmallCNN
+from heatproof.training.fit import fit
+from heatproof.training.schedule import Schedule
+
+SHORT_AUDIT = "--audit-images", 8, "--goals", "pp-untargeted", "--steps", 2
+
+
+@pytest.mark.parametrize("recipe", ["auto", "paper"])
+@pytest.mark.parametrize("defense", DEFENSES)
+def test_every_defense_returns_a_new_model(model, images, labels, defense, recipe):
+    if (defense, recipe) == ("anchor", "paper"):
+        with pytest.raises(hp.InputError, match="no `paper` recipe"):
+            hp.harden(model, images, labels, defense, recipe=recipe)
+        return
+    before = model.fingerprint()
+    hardened = hp.harden(model, images, labels, defense, recipe=recipe, epochs=1, attack_steps=1)
+    assert model.fingerprint() == before != hardened.fingerprint()
+    assert hardened(images).isfinite().all()
+
+
+@pytest.mark.parametrize("goal", GOALS)
+def test_explanation_aware_training_takes_any_goal(model, images, labels, goal):
+    hardened = hp.harden(model, images, labels, "x-trades", goal=goal, target="left-half", epochs=1)
+    assert hardened.fingerprint() != model.fingerprint()
+
+
+def test_anchor_steadies_the_maps(model, example):
+    hardened = hp.harden(model, "example", epochs=2)
+    before, after = (
+        hp.audit(each, example[0][:24], example[1][:24], "pp-untargeted", steps=12).to_dict()
+        for each in (model, hardened)
+    )
+    assert after["worst_case"]["vulnerability"] < before["worst_case"]["vulnerability"] / 2
+    assert after["clean"]["accuracy"] > 0.75
+
+
+def test_the_weights_give_the_reported_figures_in_the_users_own_module(cli, model):
+    assert cli("harden", "--limit", 100, "--epochs", 1, *SHORT_AUDIT, "--out", "h")[0] == 0
+    own = SmallCNN()
+    own.load_state_dict(load_file("h/model.safetensors"))
+    test = open_data("example").sample(8, 0)
+    again = hp.audit(hp.Classifier(own, model.mean, model.std), test, goals="pp-untargeted", steps=2, reference=model)
+    reported = results("h")
+    assert all(again.to_dict()[part] == reported[part] for part in ("clean", "goals", "controls"))
+    assert min(reported["run"]["time_spent"].values()) > 0
+    assert "does not protect" in Path("h/report.html").read_text()
+
+
+def test_a_killed_run_resumes_to_the_same_weights(cli, spawn):
+    arguments = "harden", "--limit", 200, "--epochs", 12, *SHORT_AUDIT, "--out"
+    process = spawn(*arguments, "killed")
+    wait_for(Path("killed.partial/resume/checkpoint.pt").exists)
+    process.kill()
+    process.wait()
+    assert not Path("killed").exists()
+    status, printed = cli(*arguments, "killed", "--lr", 0.1)
+    assert status == 2
+    assert "other settings" in printed
+    status, printed = cli(*arguments, "killed")
+    assert status == 0
+    assert "epoch 1 of" not in printed
+    assert cli(*arguments, "whole")[0] == 0
+    assert hp.load("killed/model.safetensors").fingerprint() == hp.load("whole/model.safetensors").fingerprint()
+
+
+def test_divergence_stops_with_a_message_and_the_last_good_weights(cli, images):
+    status, printed = cli("harden", "--defense", "pgd-at", "--limit", 200, "--lr", 1e30, *SHORT_AUDIT, "--out", "h")
+    assert status == 2
+    assert "diverged" in printed
+    assert hp.load("h.partial/resume/last-good.safetensors")(images).isfinite().all()
+
+
+def test_test_images_among_the_training_images_are_refused(cli, example):
+    np.savez("d.npz", images=example[0][:20], labels=example[1][:20])
+    status, printed = cli("harden", "--model", "example", "--data", "d.npz", "--test-data", "d.npz")
+    assert status == 2
+    assert "also training images" in printed
+
+
+def test_train_writes_a_model_that_knows_itself(cli, model, example):
+    assert cli("train", "--limit", 1500, "--epochs", 4, "--batch-size", 32, "--out", "t")[0] == 0
+    trained = hp.load("t/model.safetensors")
+    assert trained.classes == model.classes
+    assert (trained(example[0][:200]).argmax(1) == example[1][:200]).float().mean() > 0.65
+
+
+@pytest.mark.parametrize("name", ["resnet8", "timm:resnet10t", "torchvision:shufflenet_v2_x0_5", "helpers:tiny_cnn"])
+def test_train_takes_every_kind_of_architecture(cli, example, name):
+    np.savez("d.npz", images=example[0][:12], labels=np.arange(12) % 3)
+    assert (
+        cli(
+            "train", "--model", name, "--data", "d.npz", "--size", 64, "--epochs", 1, "--recipe", "paper", "--out", "t"
+        )[0]
+        == 0
+    )
+    assert hp.explain("t/model.safetensors", "d.npz").shape == (12, 64, 64)
+    assert results("t")["settings"]["classes"] == 3
+
+
+def test_keep_best_ends_on_the_best_epoch_by_validation():
+    net, scores, seen = tiny_cnn(), iter([0.2, 0.9, 0.5]), []
+
+    def validate():
+        seen.append(net[0].weight.detach().clone())
+        return next(scores)
+
+    fit(net, 4, lambda *_: {"size": net[0].weight.sum()}, Schedule(3, 0.1, keep_best=True), validate=validate)
+    assert torch.equal(net[0].weight, seen[1])
+    assert not torch.equal(seen[1], seen[2])
