@@ -88,7 +88,7 @@ def test_targets():
     assert (left.map[0].tolist(), left.tau) == ([1, 1, 0, 0], 0.132)
     Image.linear_gradient("L").save("fade.png")
     own = make_target("fade.png", (8, 8))
-    assert (own.map[0, 0], own.map[-1, 0], own.tau) == (0, 1, None)
+    assert (own.map[0, 0], own.map[-1, 0], own.tau) == (0, pytest.approx(1), None)
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_a_grid_too_coarse_for_the_target_fails_a_check(images):
 
 
 def test_an_attack_still_improving_fails_a_check(model, images, labels):
-    found = hp.audit(model, images, labels, "pp-untargeted", recipe="paper", steps=500, step_size=1e-4, eps=0.2)
+    found = hp.audit(model, images, labels, "pp-targeted", recipe="paper", steps=500, step_size=5e-5, eps=0.1)
     assert "still improving" in failed_checks(found.to_dict())["convergence"]
 
 

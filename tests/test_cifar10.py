@@ -37,7 +37,7 @@ def test_maps_equal_captums_and_grad_cams(resnet, cifar):
     images, layer = cifar.read(slice(64)), resnet.module.layer3
     coarse = LayerGradCam(resnet, layer).attribute(images, resnet(images).argmax(1), relu_attributions=True)
     with GradCAM(resnet, [layer]) as cam:
-        peers = scaled(F.interpolate(coarse, 32, mode="bilinear")[:, 0]), scaled(cam(images))
+        peers = scaled(F.interpolate(coarse, 32, mode="bilinear")[:, 0]), scaled(cam(images, None))
     for ours in (
         hp.explain(resnet, images),
         EXPLAINERS["gradcam"](frozen_copy(resnet, images, exact=True), images).maps,

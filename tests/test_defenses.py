@@ -57,7 +57,7 @@ def expected_loss(name, batch):
         return kl(probabilities(original, anchors, 4), probabilities(model, around)).mean() / 3
     clean, attacked = batch.images, batch.attacked_images
     p, q = probabilities(model, clean), probabilities(model, attacked)
-    ce_clean, ce_attacked = -np.log(p[rows, y]), -np.log(q[rows, y])
+    ce_clean = -np.log(p[rows, y])
     if name == "crc":
         standardised = [((images - 0.5) / 0.25).requires_grad_() for images in (clean, attacked)]
         g, h = (torch.autograd.grad(model.module(x)[rows, y].sum(), x)[0].flatten(1).numpy() for x in standardised)
@@ -66,6 +66,12 @@ def expected_loss(name, batch):
     classes = batch.classes or (None, None)
     h, h_attacked = (hp.explain(model, x, classes=c).numpy() for x, c in zip((clean, attacked), classes))
     h_original = hp.explain(original, clean).numpy()
+    if name == "anchor":  # it attacks only the first image of four
+        distillation = 2 * kl(probabilities(original, clean, 2), probabilities(model, clean, 2))
+        collapse = max(0, 0.85 - h.var(0).mean() / h_original.var(0).mean())
+        per_image = 2 * ce_clean + distillation + 3 * distance(h, h_original)
+        return per_image.mean() + 5 * distance(h[:1], h_attacked).item() + collapse
+    ce_attacked = -np.log(q[rows, y])
     trades = ce_clean + 2 * kl(p, q)
     mart = ce_attacked - np.log(1.0001 - np.where(np.eye(3)[y], 0, q).max(1)) + 2 * kl(p, q) * (1 - p[rows, y])
     return {
@@ -78,11 +84,6 @@ def expected_loss(name, batch):
         + 3 * distance(h_attacked, h_original)
         + 5 * distance(h, h_attacked) * (1 - distance(h, h_original)),
         "rar": ce_attacked + 5 * distance(h, h_attacked),
-        "anchor": 2 * ce_clean
-        + 2 * kl(probabilities(original, clean, 2), probabilities(model, clean, 2))
-        + 3 * distance(h, h_original)
-        + 5 * distance(h, h_attacked)
-        + max(0, 0.85 - h.var(0).mean() / h_original.var(0).mean()),
     }[DEFENSES[name].name].mean()
 
 

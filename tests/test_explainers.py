@@ -38,7 +38,7 @@ def test_cams_equal_grad_cams(model, images, name, peer):
     flat_head = nn.Sequential(*tiny_cnn()[:5], nn.Flatten(), nn.Linear(8 * 14 * 14, 3)).eval()
     for net, layer in ((model, model.module.features), (flat_head, flat_head[4])):
         with getattr(pytorch_grad_cam, peer)(net, [layer]) as cam:
-            expected = scaled(cam(images))
+            expected = scaled(cam(images, None))
         assert torch.allclose(hp.explain(net, images, name), expected, atol=1e-4)
 
 
@@ -58,8 +58,8 @@ def test_gradient_maps_equal_captums(name, peer, options):
 
 def test_smoothgrad_correlates_with_captums(model, images):
     tunnel = attr.NoiseTunnel(attr.Saliency(model))
-    expected = tunnel.attribute(images, nt_samples=64, stdevs=0.1, target=model(images).argmax(1))
-    assert pcc(hp.explain(model, images, "smoothgrad", samples=64), expected[:, 0]).min() > 0.95
+    expected = tunnel.attribute(images, nt_samples=128, stdevs=0.1, target=model(images).argmax(1))
+    assert pcc(hp.explain(model, images, "smoothgrad", samples=128), expected[:, 0]).min() > 0.95
 
 
 def test_lime_correlates_with_limes(model, images):

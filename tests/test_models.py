@@ -214,10 +214,18 @@ def test_transformers_localise_a_planted_patch(name):
     assert maps[:, 4:12, 20:28].mean() > 3 * maps.mean()
 
 
+def narrow_vgg():
+    with torch.device("meta"):
+        net = torchvision.models.vgg19()
+    net.features = torchvision.models.vgg.make_layers([8, "M", 8, "M"])
+    net.classifier = nn.Sequential(nn.Linear(8 * 49, 16), nn.ReLU(True), nn.Linear(16, 5))
+    return net
+
+
 ARCHITECTURES = {
     "resnet50": (lambda: torchvision.models.resnet50(), "layer4", True),
     "vgg19": (
-        lambda: torchvision.models.VGG(torchvision.models.vgg.make_layers([8, "M", 8, "M"]), 5, False),
+        narrow_vgg,
         "features",
         False,
     ),

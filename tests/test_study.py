@@ -183,9 +183,12 @@ def test_a_failed_job_is_reported_and_searches_and_leaks_go_on(cli):
 
 
 def test_two_ray_nodes_give_the_local_results_though_a_worker_dies(undisturbed, cli, monkeypatch):
-    from ray.cluster_utils import Cluster
-
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps every Ray process on loopback
+    from ray.cluster_utils import Cluster
+    from ray.util import get_node_ip_address
+
+    assert get_node_ip_address() == "127.0.0.1"
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 * 2**20}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     try:

@@ -39,6 +39,11 @@ def logit_scale(logits: Tensor) -> Tensor:
     return (logits.amax(1) - logits.mean(1)).detach().clamp_min(1e-20)
 
 
+def anticorrelation_loss(found: Explained, reference: Tensor) -> Tensor:
+    """Weighted to be about as steep as an MSE between maps."""
+    return 0.2 * pcc(resize(found.evidence, found.size), reference)
+
+
 class PaperLoss(Objective):
     """Table 2: (1 − γ)·L_pred + γ·L_expl, on the map of whichever class is predicted."""
 
@@ -117,7 +122,7 @@ class AdaptiveLoss(Objective):
         # Distance from the clean map only deepens whichever change came first, so a search opens with a direction.
         if self.problem.goal.explanation == "disrupt" and self.problem.settings.objective == "mse":
             if progress < self.WARM_UP and self.opening == "anticorrelate":
-                return 0.2 * pcc(resize(found.evidence, found.size), reference)
+                return anticorrelation_loss(found, reference)
             if progress < self.WARM_UP and self.opening == "invert":
                 return mse(to_maps(found.evidence, found.size), (reference < 0.5).to(reference))
         # A fading leak lets gradient into the regions that ReLU has switched off.

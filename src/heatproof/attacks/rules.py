@@ -54,6 +54,14 @@ class AnnealedAdam(Rule):
 class APGD(Rule):
     """Croce and Hein 2020: steps of 2ε with momentum, halved for an image whenever its loss stalls."""
 
+    best: Tensor
+    best_gradient: Tensor
+    best_loss: Tensor
+    last_loss: Tensor
+    previous: Tensor
+    falls: Tensor
+    checkpoint: int
+
     def __call__(self, ball: Ball, images: Tensor, gradient: Tensor, loss: Tensor, step: int, steps: int) -> Tensor:
         if step == 0:
             self._begin(ball, images, gradient, loss, steps)
@@ -66,7 +74,7 @@ class APGD(Rule):
         ahead = ball.project(images - per_pixel(self.size) * ball.steepest(gradient))
         if step:
             ahead = ball.project(images + 0.75 * (ahead - images) + 0.25 * (images - self.previous))
-        self.previous: Tensor = images
+        self.previous = images
         return ahead
 
     def _begin(self, ball: Ball, images: Tensor, gradient: Tensor, loss: Tensor, steps: int) -> None:

@@ -129,8 +129,8 @@ def _noise(results: dict[str, Any]) -> Check:
 
 
 def _convergence(samples: pd.DataFrame, settings: AttackSettings) -> Check:
-    gains = samples.groupby("goal", sort=False, observed=True)["late_gain"].mean()
-    improving = ", ".join(gains.index[gains > 0.02])
+    means = samples.groupby("goal", sort=False, observed=True)[["late_gain", "vulnerability"]].mean()
+    improving = ", ".join(means.index[means["late_gain"] > (0.1 * means["vulnerability"]).clip(0.005, 0.02)])
     short = settings.budget < RECIPES[settings.recipe]
     cause = (
         f"The attack was still improving at its last steps ({improving})" if improving else "The search was cut short"

@@ -66,7 +66,7 @@ def picture_pixels(picture: Image.Image) -> Tensor:
     grey = picture.mode in ("1", "L", "LA")
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return to_pixels(np.atleast_3d(picture.convert("L" if grey else "RGB")).transpose(2, 0, 1))[None]
+    return to_pixels(np.atleast_3d(np.asarray(picture.convert("L" if grey else "RGB"))).transpose(2, 0, 1))[None]
 
 
 def _picture_files(folder: Path) -> Iterator[Path]:

@@ -1,12 +1,15 @@
 """heatproof's own defense: spend the model's capacity on a stable map, and none on a robust prediction."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from heatproof.attacks.loop import Loss
-from heatproof.attacks.objectives import logit_scale
-from heatproof.defenses.adversaries import kl, pgd
+from heatproof.attacks.loop import Objective, Outcome, descend
+from heatproof.attacks.objectives import AdaptiveLoss, anticorrelation_loss, logit_scale, margin
+from heatproof.attacks.rules import AnnealedAdam
+from heatproof.defenses.adversaries import kl
 from heatproof.defenses.base import Batch, Weights
 from heatproof.explainers.base import to_maps
 from heatproof.metrics.maps import mse
@@ -14,32 +17,47 @@ from heatproof.training.fit import Losses
 
 TEMPERATURE = 2
 KEPT_SPREAD = 0.85
+ATTACKED_SHARE = 0.25
+"""Many steps on a few images. A model learns to blunt a two-step attack and stays open to a long one."""
+RIVAL_SHARE, RIVAL_PULL = 0.7, 0.05
+
+
+class MoveAnyMap(Objective):
+    """The prediction stays open to attack, so the map that is moved is mostly that of a wrong class, made to win."""
+
+    def __init__(self, batch: Batch, count: int) -> None:
+        logits = batch.original.logits[:count]
+        self.surrogate, self.reference, self.scale = batch.surrogate, batch.original.maps[:count], logit_scale(logits)
+        own = logits.argmax(1)
+        shaken = logits / self.scale[:, None] + 0.4 * torch.randn_like(logits)
+        self.is_rival = torch.rand_like(self.scale) < RIVAL_SHARE
+        self.classes = shaken.scatter(1, own[:, None], -torch.inf).argmax(1).where(self.is_rival, own)
+
+    def __call__(self, images: Tensor, progress: float) -> Outcome:
+        found = self.surrogate(images, self.classes, progress)
+        if progress < AdaptiveLoss.WARM_UP:
+            closeness = anticorrelation_loss(found, self.reference)
+        else:
+            closeness = -mse(to_maps(F.leaky_relu(found.evidence, 0.1), found.size), self.reference)
+        return Outcome(closeness + RIVAL_PULL * self.is_rival * margin(found.logits, self.classes).relu() / self.scale)
 
 
 def move_any_map(batch: Batch) -> Tensor:
-    """The prediction stays open to attack, so half the time the map that is moved is a likely wrong class's."""
-    logits, reference = batch.original.logits, batch.original.maps
-    own = logits.argmax(1)
-    shaken = logits / logit_scale(logits)[:, None] + 0.2 * torch.randn_like(logits)
-    rival = shaken.scatter(1, own[:, None], -torch.inf).argmax(1)
-    classes = torch.where(torch.rand_like(logits[:, 0]) < 0.5, own, rival)
-    batch.classes = own, classes
-
-    def closeness(images: Tensor) -> Tensor:
-        found = batch.surrogate(images, classes, 0.5)
-        return -mse(to_maps(F.leaky_relu(found.evidence, 0.1), found.size), reference)
-
-    return pgd(batch, Loss(closeness))
+    count = math.ceil(ATTACKED_SHARE * len(batch.images))
+    objective, ball = MoveAnyMap(batch, count), batch.ball[:count]
+    batch.classes = batch.original.logits.argmax(1), objective.classes
+    start = ball.around(torch.rand_like(ball.centre) * 2 - 1, 0.5)
+    return descend(objective, AnnealedAdam(1.6), ball, start, batch.setup.recipe.attack_steps)
 
 
 def anchor(batch: Batch, w: Weights) -> Losses:
     """Distil the original's predictions and maps, hold the map under attack, and forbid the maps to collapse."""
-    clean, original = batch.clean, batch.original
+    clean, attacked, original = batch.clean, batch.attacked, batch.original
     spread, original_spread = (each.maps.var(0, correction=0).mean() for each in (clean, original))
     return {
         "cross_entropy": w.prediction * F.cross_entropy(clean.logits, batch.labels),
         "distillation": TEMPERATURE * kl(original.logits / TEMPERATURE, clean.logits / TEMPERATURE).mean(),
         "fidelity": w.fidelity * mse(clean.maps, original.maps).mean(),
-        "stability": w.stability * mse(clean.maps, batch.attacked.maps).mean(),
+        "stability": w.stability * mse(clean.maps[: len(attacked.maps)], attacked.maps).mean(),
         "collapse": (KEPT_SPREAD - spread / original_spread.clamp_min(1e-8)).relu(),
     }

@@ -134,11 +134,11 @@ class Batch:
         """One pass for both, so that BatchNorm trains on the mixture that it will later average."""
         setup, size = self.setup, tuple(self.images.shape[2:])
         parts = [self.images] * setup.defense.uses_clean_pass + [self.attacked_images]
-        images = torch.cat(parts)
+        images, sizes = torch.cat(parts), [len(part) for part in parts]
         with setup.model.learning(), self.smoothing(setup.defense.uses_maps and setup.explainer.kind != "cam"):
             if setup.defense.uses_maps:
                 found = setup.explainer(setup.model, images, torch.cat(self.classes) if self.classes else None, True)
             else:
                 found = Explained(setup.model(images), images.new_empty(len(images), 0, 0), size)
-        pairs = zip(found.logits.chunk(len(parts)), found.evidence.chunk(len(parts)))
+        pairs = zip(found.logits.split(sizes), found.evidence.split(sizes))
         return [Explained(logits, evidence, size) for logits, evidence in pairs]

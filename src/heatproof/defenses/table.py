@@ -17,7 +17,7 @@ GENTLE = replace(ANCHORING, epochs=2, lr=0.0005)
 
 # Table 9: the rate, λ_p, λ_e1 and λ_e2. A defense with one λ_e has it in both places.
 _COLUMNS = ("x-pgd-at", "rar", "x-trades", "x-mart")
-TABLE_9 = {
+TABLE_9: dict[str, list[tuple[float, ...]]] = {
     "po": [(0.02, 0, 4, 4), (0.02, 0, 1, 1), (0.05, 0.5, 1, 2), (0.002, 1, 4, 0.5)],
     "dual-targeted": [(0.05, 0, 1, 1), (0.01, 0, 1, 1), (0.01, 2, 8, 1), (0.0005, 0.5, 2, 0.5)],
     "dual-untargeted": [(0.1, 0, 8, 8), (0.01, 0, 0.5, 0.5), (0.02, 1, 4, 0.5), (0.001, 0.5, 8, 2)],
@@ -67,11 +67,11 @@ DEFENSES = {
             "anchor",
             anchor.anchor,
             anchor.move_any_map,
-            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=20, stability=36)),
+            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=20, stability=36), attack_steps=12),
             uses_maps=True,
             limits="It does not protect the prediction: an attacker can still change the class, and the map will then "
-            "look much as before. Its maps show where the model looks, and tell classes apart less than the "
-            f"original's. {Defense.limits}",
+            "look much as before. Its maps show where the model looks, but are nearly the same for every "
+            f"class, so they cannot say why one class won. {Defense.limits}",
         ),
         Defense(
             "pgd-at",

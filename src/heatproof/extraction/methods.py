@@ -20,6 +20,7 @@ from heatproof.training.schedule import Schedule
 PAPER_SCHEDULE = Schedule(epochs=8, lr=0.004, batch_size=64, weight_decay=0.1)
 JOINT_SCHEDULE = replace(PAPER_SCHEDULE, epochs=30, optimiser="muon")
 JOINT_MAP_WEIGHT, JOINT_REGION_WEIGHT = 4.0, 0.4
+FEWEST_STEPS, MOST_EPOCHS = 200, 30
 MILLI_MAP_WEIGHT = 5.0
 PRADA_DOUBLINGS, PRADA_STEP = 3, 0.1
 
@@ -34,8 +35,16 @@ class Training:
     explainer: str
     """Only `milli` may know it."""
 
-    def fit(self, network: nn.Module, lessons: Lessons, losses: Callable[[Tensor], Losses], schedule: Schedule) -> None:
+    def fit(
+        self,
+        network: nn.Module,
+        lessons: Lessons,
+        losses: Callable[[Tensor], Losses],
+        schedule: Schedule,
+        epochs: float | None,
+    ) -> None:
         network.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        schedule = schedule.stretched(len(lessons.images), FEWEST_STEPS, MOST_EPOCHS).overridden(epochs=epochs)
         fit(network, len(lessons.images), lambda rows, _: losses(rows), schedule, seed=self.seed)
         network.eval()
 
@@ -91,7 +100,7 @@ def milli(lessons: Lessons, how: Training) -> Substitute:
             terms["map"] = MILLI_MAP_WEIGHT * mse(to_maps(evidence, served.shape[1:]), served).mean()
         return terms
 
-    how.fit(network, lessons, losses, PAPER_SCHEDULE.overridden(epochs=how.epochs))
+    how.fit(network, lessons, losses, PAPER_SCHEDULE, how.epochs)
     return network
 
 
@@ -117,7 +126,7 @@ def joint(lessons: Lessons, how: Training) -> Substitute:
         surprise = -_of_class(dense.log_softmax(1), labels)
         return terms | {"region": JOINT_REGION_WEIGHT * (surprise * heat).sum() / heat.sum().clamp_min(1e-6)}
 
-    how.fit(network, lessons, losses, JOINT_SCHEDULE.overridden(epochs=how.epochs))
+    how.fit(network, lessons, losses, JOINT_SCHEDULE, how.epochs)
     return network
 
 
@@ -166,7 +175,7 @@ def _taught(network: Substitute, lessons: Lessons, how: Training) -> Substitute:
     def losses(rows: Tensor) -> Losses:
         return {"answer": _answer_loss(network(lessons.images[rows].to(how.device)), lessons, rows)}
 
-    how.fit(network, lessons, losses, PAPER_SCHEDULE.overridden(epochs=how.epochs))
+    how.fit(network, lessons, losses, PAPER_SCHEDULE, how.epochs)
     return network
 
 
@@ -182,7 +191,7 @@ def _pretrained_encoder(lessons: Lessons, targets: Tensor, how: Training) -> nn.
     def losses(rows: Tensor) -> Losses:
         return {"picture": F.mse_loss(network(lessons.images[rows].to(how.device)), targets[rows].to(how.device))}
 
-    how.fit(network, lessons, losses, PAPER_SCHEDULE.overridden(epochs=how.pretrain_epochs))
+    how.fit(network, lessons, losses, PAPER_SCHEDULE, how.pretrain_epochs)
     return network.encoder
 
 

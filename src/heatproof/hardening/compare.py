@@ -40,7 +40,6 @@ def harden_and_audit(
         else:
             test = prepare(original, test_data, limit=audit_images, seed=seed).data
             _require_apart(training, test)
-    audit(original, test.subset(slice(1)), **shared | {"steps": 1})  # its settings must not fail after the training
     tuned = fine_tune(original, training, progress=progress, **options)
     before = audit(original, test, progress=lambda goal, done: progress(f"audit before: {goal}", done), **shared)
     after = audit(

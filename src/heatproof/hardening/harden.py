@@ -130,8 +130,7 @@ def _recipe(defense: Defense, name: str, goal: str, inputs: Inputs) -> Recipe:
         if defense.paper is None:
             raise InputError(f"{defense.name} is not from the paper, so it has no `paper` recipe. Leave out --recipe.")
         return defense.paper(goal)
-    schedule = within_memory(defense.default.schedule, inputs)
+    schedule = within_memory(defense.default.schedule, inputs).stretched(len(inputs.data), FEWEST_STEPS, MOST_EPOCHS)
     size = sum(weight.numel() for weight in inputs.model.parameters())
-    enough = min(MOST_EPOCHS, math.ceil(FEWEST_STEPS * schedule.batch_size / len(inputs.data)))
     rate = schedule.lr * min(1, math.sqrt(TUNED_FOR_PARAMETERS / max(size, 1)))
-    return replace(defense.default, schedule=replace(schedule, epochs=max(schedule.epochs, enough), lr=rate))
+    return replace(defense.default, schedule=replace(schedule, lr=rate))

@@ -4,6 +4,7 @@ import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -17,6 +18,7 @@ Weights = dict[str, Tensor]
 def read_weights(path: Path) -> Weights:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist.")
+    stored: Any
     try:
         if path.suffix == ".safetensors":
             stored = safetensors.torch.load_file(path)

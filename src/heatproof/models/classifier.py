@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from heatproof.data.imageset import Framing
 from heatproof.errors import InputError, unknown
 from heatproof.models.layers import Layer, find_layer
-from heatproof.models.outputs import Reader, find_reader, first_tensor, two_sided
+from heatproof.models.outputs import Reader, first_reading, first_tensor, two_sided
 
 Statistic = float | Sequence[float] | Tensor | None
 
@@ -105,7 +105,6 @@ class Classifier(nn.Module):
         key = tuple(images.shape[1:])
         if key not in self._layers or self.layer not in (None, self._layers[key].name):
             with self.learning(False):
-                self._reader_for(self._standardise(images))  # its trial pass must not be seen by the search
                 self._layers[key] = find_layer(self.module, self._run, images[:1], self.layer)
         return self._layers[key]
 
@@ -139,15 +138,12 @@ class Classifier(nn.Module):
 
     def _run(self, images: Tensor) -> Tensor:
         inputs = self._standardise(images)
-        read = self._reader_for(inputs)
         with _in_mode(self.module, self._learning):
-            return two_sided(at_least_float32(read(self.module, inputs)))
-
-    def _reader_for(self, inputs: Tensor) -> Reader:
-        if self._reader is None:
-            with _in_mode(self.module, training=False), torch.no_grad():
-                self._reader = find_reader(self.module, inputs[:2].clone())
-        return self._reader
+            if self._reader is None:
+                scores, self._reader = first_reading(self.module, inputs)
+            else:
+                scores = self._reader(self.module, inputs)
+        return two_sided(at_least_float32(scores))
 
     def _standardise(self, images: Tensor) -> Tensor:
         return ((images - self.mean) / self.std).to(self._weight.dtype)

@@ -1,6 +1,7 @@
 """Logits, from whatever a module returns."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +14,20 @@ Reader = Callable[[Callable[[Tensor], Any], Tensor], Tensor]
 """Calls a module on a batch and returns N×K scores."""
 
 
-def find_reader(module: Callable[[Tensor], Any], inputs: Tensor) -> Reader:
-    """Probabilities saturate and hide gradients, so a module that returns them is read before its softmax."""
+def first_reading(module: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tensor, Reader]:
+    """The scores, and how to read them from now on.
+
+    Probabilities saturate and hide gradients, so a module that returns them is read before its softmax.
+    """
     with _Squashes() as squashes:
         scores = _as_returned(module, inputs)
-    if squashes.ended_in(scores):
-        return _before_squash
+    where = "squashed" if squashes.ended_in(scores) else "linear" if squashes.squashed_by_hand(scores) else None
+    if where:
+        return squashes.last[where].reshape(len(inputs), -1), partial(_read_inside, where)
     sums_to_one = torch.allclose(scores.float().sum(1), torch.ones(1, device=scores.device), atol=1e-4)
-    return _logarithm if scores.shape[1] > 1 and sums_to_one and scores.min() >= 0 else _as_returned
+    if scores.shape[1] > 1 and sums_to_one and scores.min() >= 0:
+        return _centred_logarithm(scores), _read_logarithm
+    return scores, _as_returned
 
 
 def two_sided(scores: Tensor) -> Tensor:
@@ -52,29 +59,44 @@ def _as_returned(module: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
     return scores.reshape(len(inputs), -1)
 
 
-def _before_squash(module: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
+def _read_inside(where: str, module: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
     with _Squashes() as squashes:
         module(inputs)
-    return squashes.calls[-1][0].reshape(len(inputs), -1)
+    return squashes.last[where].reshape(len(inputs), -1)
 
 
-def _logarithm(module: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
-    logs = _as_returned(module, inputs).clamp_min(1e-37).log()
+def _read_logarithm(module: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
+    return _centred_logarithm(_as_returned(module, inputs))
+
+
+def _centred_logarithm(probabilities: Tensor) -> Tensor:
+    logs = probabilities.clamp_min(1e-37).log()
     return logs - logs.mean(1, keepdim=True)
 
 
 class _Squashes(TorchFunctionMode):
-    """Notes the input and output of the last softmax or sigmoid."""
+    """Notes the input and result of the last softmax or sigmoid, and the result of the last linear layer."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[tuple[Tensor, Tensor]] = []
+        self.last: dict[str, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if args and getattr(func, "__name__", "") in ("softmax", "log_softmax", "sigmoid"):
-            self.calls = [(args[0], result)]
+        name = getattr(func, "__name__", "")
+        if args and name in ("softmax", "log_softmax", "sigmoid"):
+            self.last |= {"squashed": args[0], "result": result}
+        elif name == "linear":
+            self.last["linear"] = result
         return result
 
     def ended_in(self, scores: Tensor) -> bool:
-        return any(out.numel() == scores.numel() and out.flatten().equal(scores.flatten()) for _, out in self.calls)
+        return "result" in self.last and self.last["result"].flatten().equal(scores.flatten())
+
+    def squashed_by_hand(self, scores: Tensor) -> bool:
+        logits = self.last.get("linear")
+        if logits is None or logits.shape != scores.shape:
+            return False
+        return any(
+            torch.allclose(each.float(), scores.float(), atol=1e-5) for each in (logits.softmax(1), logits.sigmoid())
+        )

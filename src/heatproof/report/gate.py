@@ -21,7 +21,7 @@ class Condition:
 
     def holds(self, results: dict[str, Any]) -> str | None:
         """Why the gate closes, if it does. A figure that could not be measured closes it too."""
-        value = reduce(operator.getitem, self.path.split("."), results)
+        value: Any = reduce(operator.getitem, self.path.split("."), results)
         if value is None:
             return f"{self.text}: {self.path} is undefined in this run, so the gate cannot pass."
         return f"{self.text}: {self.path} is {value:.4g}." if COMPARISONS[self.comparison](value, self.bound) else None

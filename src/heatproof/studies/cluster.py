@@ -29,6 +29,9 @@ RETRIES = 3
 class RayExecutor:
     def __init__(self, address: str, device: str, threads: int) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        if address == "local":
+            # Otherwise Ray swaps loopback for the machine's public address.
+            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         try:
             import ray
         except ImportError as error:

@@ -102,7 +102,7 @@ def _hardened(
             }
             needs = dict(original)
             if defense.search_trials and aimed:
-                search = {"trials": defense.search_trials, "epochs": defense.search_epochs}
+                search: dict[str, Any] = {"trials": defense.search_trials, "epochs": defense.search_epochs}
                 search |= {"audit_images": study.audit.search_images, "audit_steps": study.audit.steps}
                 needs["search"] = Job("search-defense", model, seed, settings | search, original, place)
             job = Job("harden", model, seed, settings | {"epochs": defense.epochs, "lr": defense.lr}, needs, place)
@@ -120,9 +120,9 @@ def _audits(
 ) -> Iterator[Job]:
     audit = study.audit
     groups = [[goal] for goal in goals] if audit.search_trials else [goals] * bool(goals)
-    choices = (dict.fromkeys(each) for each in (audit.explainers, audit.targets, audit.strategies))
-    for explainer, target, strategy, group in product(*choices, groups):
-        settings = {
+    explainers, targets, strategies = map(dict.fromkeys, (audit.explainers, audit.targets, audit.strategies))
+    for explainer, target, strategy, group in product(explainers, targets, strategies, groups):
+        settings: dict[str, Any] = {
             "explainer": explainer,
             "target": target,
             "strategy": strategy,

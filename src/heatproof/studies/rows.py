@@ -20,7 +20,8 @@ Row = dict[str, Any]
 def study_record(jobs: list[Job], store: JobStore, results: dict[str, Any]) -> Record:
     """`jobs` are the finished ones."""
     published = [json.loads(line) for line in PUBLISHED.read_text().splitlines()]
-    rows, timings, extras, pictures = [], [], [], {}
+    rows, timings, extras = [], [], []
+    pictures: dict[str, np.ndarray] = {}
     for job in jobs:
         found = store.results(job.key)
         place = job.labels | {"seed": job.seed, "job": job.key}

@@ -72,7 +72,8 @@ def _execute(
 ) -> Iterator[tuple[str, str]]:
     """Yield the key and the cause of each job that fails."""
     running: dict[Future, Job] = {}
-    total, failed = len(waiting), set()
+    failed: set[str] = set()
+    total = len(waiting)
     while waiting or running:
         for job in list(waiting.values()):
             needed = {each.key for each in job.needs.values()}

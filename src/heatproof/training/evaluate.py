@@ -15,4 +15,5 @@ def predict(model: Callable[[Tensor], Tensor], data: ImageSet, device: torch.dev
 
 
 def accuracy(model: Callable[[Tensor], Tensor], data: ImageSet, device: torch.device) -> float:
+    assert data.labels is not None
     return (predict(model, data, device) == data.labels).float().mean().item()

@@ -28,6 +28,12 @@ class Schedule:
         require_positive(**changes)
         return replace(self, **{name: value for name, value in changes.items() if value is not None})
 
+    def stretched(self, count: int, fewest_steps: int, most_epochs: int) -> Self:
+        """With more epochs, if `count` images would give too few steps."""
+        return replace(
+            self, epochs=max(self.epochs, min(most_epochs, math.ceil(fewest_steps * self.batch_size / count)))
+        )
+
     def optimisers(self, module: nn.Module) -> list[torch.optim.Optimizer]:
         weights = [weight for weight in module.parameters() if weight.requires_grad]
         if self.optimiser == "sgd":
