@@ -134,6 +134,7 @@ def test_the_same_seed_in_two_processes_gives_the_same_results(cli, spawn):
         ("vulnerability > 90%", 0),
         ("goals.pp-targeted.robust_accuracy>=0.5", 1),
         ("fidelity>1", 1),
+        ("robust_accuracy<0.1", 1),
     ],
 )
 def test_fail_if_sets_the_exit_status_and_keeps_the_run(cli, condition, status):
@@ -161,6 +162,7 @@ def test_a_gate_cannot_be_passed_by_masking_gradients(cli):
         (["--layer", "feature"], "Did you mean 'features'"),
         (["--layer", "linear"], "grid"),
         (["--device", "cuda:99"], "not available"),
+        (["--fail-if", "fooling_rate>5"], "Did you mean 5%"),
         (["--limit", "0"], "above 0"),
     ],
 )
@@ -180,10 +182,19 @@ def test_a_run_is_replaced_only_on_request_and_only_by_a_whole_one(cli, tmp_path
     assert results("a") == first
     assert cli(*arguments, "a", "--overwrite", "--seed", 1)[0] == 0
     assert results("a")["settings"]["seed"] == 1
+    (tmp_path / "a/notes.txt").touch()
+    assert cli(*arguments, "a", "--overwrite")[0] == 2
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/thesis.txt").touch()
     assert cli(*arguments, "mine", "--overwrite")[0] == 2
     assert sorted(path.name for path in tmp_path.glob("[am]*")) == ["a", "mine"]
+
+
+def test_a_run_cannot_replace_its_own_input(cli):
+    assert cli("audit", "--limit", 2, *QUICK, "--save-images", "--out", "a")[0] == 0
+    status, printed = cli("audit", "--model", "example", "--data", "a/images/pp-targeted", "--out", "a", "--overwrite")
+    assert status == 2
+    assert "would delete" in printed
 
 
 def test_report_rebuilds_a_page_and_compares_runs(cli, full_audit):

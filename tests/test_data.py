@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import QUICK, results, tiny_cnn
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import heatproof as hp
 from heatproof.data.pictures import decode
@@ -106,6 +106,7 @@ def test_some_classes_are_never_renumbered(model, folder):
 
     dataset = ImageFolder(folder, Compose([Grayscale(), ToTensor()]))
     assert torch.equal(prepare(model, dataset).data.labels, prepare(model, folder).data.labels)
+    assert torch.equal(prepare(model, Subset(dataset, [0, 5])).data.labels, prepare(model, folder).data.labels[[0, 5]])
     with pytest.raises(hp.InputError, match="--classes"):
         prepare(model.module, folder)
     (folder / "Trouser").rename(folder / "Jeans")

@@ -5,6 +5,7 @@ import os
 from collections import namedtuple
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -102,11 +103,50 @@ def test_any_number_of_classes_gets_a_full_audit(images, classes):
 
 @pytest.mark.parametrize(
     "after",
-    [lambda z: (z, z.sum()), lambda z: {"other": z * 0, "logits": z}, lambda z: SimpleNamespace(logits=z)],
-    ids=["tuple", "dict", "object"],
+    [
+        lambda z: (z, z.sum()),
+        lambda z: {"other": z * 0, "logits": z},
+        lambda z: SimpleNamespace(logits=z),
+        lambda z: (z.argmax(1), z),
+    ],
+    ids=["tuple", "dict", "object", "label-first"],
 )
 def test_wrapped_logits_are_found(model, images, after):
     assert torch.allclose(hp.explain(Wrapped(after=after), images), hp.explain(model, images), atol=1e-5)
+
+
+class OddHead(Wrapped):
+    def __init__(self, head):
+        super().__init__()
+        *self.body, (self.conv, self.norm, _) = self.net.features
+        self.gate, self.head = nn.Conv2d(64, 1, 1), head
+
+    def forward(self, x):
+        x = (x - self.mean) / self.std
+        for unit in self.body:
+            x = unit(x)
+        return self.head(self, self.norm(self.conv(x)))
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda net, x: net.net.linear(F.relu(x).mean((2, 3))),
+        lambda net, x: net.net.linear(x.relu_().mean((2, 3))),
+        lambda net, x: ((embedding := x.relu().mean((2, 3))), net.net.linear(embedding)),
+        lambda net, x: net.net.linear(((x := x.relu()) * (1 + 1e-6 * net.gate(x))).mean((2, 3))),
+    ],
+    ids=["functional-relu", "in-place", "embedding-first", "gate"],
+)
+def test_how_the_head_is_written_does_not_change_the_map(model, images, head):
+    odd, expected = hp.Classifier(OddHead(head)), hp.explain(model, images)
+    assert torch.allclose(hp.explain(odd, images), expected, atol=1e-4)
+    assert torch.allclose(EXPLAINERS["gradcam"](frozen_copy(odd, images, exact=True), images).maps, expected, atol=1e-4)
+
+
+def test_class_names_may_be_a_table_in_either_direction():
+    for table in ({"dog": 1, "cat": 0}, {"1": "dog", "0": "cat"}):
+        assert hp.Classifier(tiny_cnn(2), classes=table).classes == ("cat", "dog")
 
 
 @pytest.mark.parametrize("pack", [tuple, list, namedtuple("Pair", "features extra")._make])
@@ -179,7 +219,7 @@ def test_a_vgg_head_gets_the_right_map_and_derivative():
     assert torch.autograd.gradcheck(
         lambda x: EXPLAINERS["gradcam"](model, x, classes, True).maps, images.requires_grad_()
     )
-    assert "closed-form map" not in frozen_copy(model, images.detach(), exact=True).speedups
+    assert "closed-form map" not in frozen_copy(model.float(), images.detach().float(), exact=True).speedups
 
 
 TRANSFORMERS = {
@@ -229,7 +269,7 @@ ARCHITECTURES = {
         "features",
         False,
     ),
-    "densenet": (lambda: torchvision.models.DenseNet(8, (2, 2), 16), "features", False),
+    "densenet": (lambda: torchvision.models.DenseNet(8, (2, 2), 16), "features", True),
     "mobilenet": (lambda: torchvision.models.mobilenet_v3_small(), "features", False),
     "efficientnet": (lambda: timm.create_model("efficientnet_b0"), "bn2", True),
     "convnext": (lambda: timm.create_model("convnext_atto"), "stages", False),
@@ -263,8 +303,8 @@ def test_common_architectures_need_no_help(name):
         assert torch.autograd.grad(evidence.square().sum(), watched)[0].abs().sum() > 0
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_weights_give_the_float32_maps(model, images, dtype):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_weights_of_any_precision_give_the_float32_maps(model, images, dtype):
     half = hp.Classifier(hp.load().module.to(dtype), model.mean, model.std)
     assert mse(hp.explain(half, images), hp.explain(model, images)).max() < 1e-3
     assert next(half.parameters()).dtype == dtype
@@ -309,7 +349,10 @@ def test_200_calls_leave_no_hooks_or_tensors(model, images):
 @pytest.mark.parametrize("key", ["state_dict", "model"])
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
 def test_wrapped_checkpoints_load(model, images, key, prefix):
-    torch.save({key: {prefix + name: value for name, value in model.module.state_dict().items()}, "epoch": 3}, "w.pt")
+    torch.save(
+        {key: {prefix + name: value for name, value in model.module.state_dict().items()}, "best": np.float64(0.9)},
+        "w.pt",
+    )
     assert torch.equal(hp.load("small-cnn", "w.pt", mean=model.mean, std=model.std)(images), model(images))
 
 

@@ -15,7 +15,7 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     names = list(choices)
     nearest = get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {listing(names, 24)}.")
+    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {listing(names, 24) or '(there are none)'}.")
 
 
 def choose(kind: str, name: str, table: Mapping[str, T]) -> T:

@@ -29,8 +29,9 @@ class Inputs:
     classes: tuple[str, ...]
 
     def class_number(self, name: int | str) -> int:
-        if name in self.classes:
-            return self.classes.index(name)
+        for spelling in (str, str.casefold):
+            if isinstance(name, str) and spelling(name) in (names := list(map(spelling, self.classes))):
+                return names.index(spelling(name))
         if not (str(name).isdecimal() and int(name) < len(self.classes)):
             raise unknown("class", name, self.classes)
         return int(name)

@@ -40,7 +40,7 @@ def _module(where: str) -> ModuleType:
             return _run_file(Path(where).resolve())
         _allow_imports_from(Path.cwd())
         return importlib.import_module(where)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"Could not import {where}: {type(error).__name__}: {error}") from error
 
 

@@ -1,11 +1,13 @@
 """PyTorch's global state, the hardware, and repeatable randomness."""
 
 import platform
+import random
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,12 +35,16 @@ def isolated(seed: int = 0) -> Iterator[None]:
             stack.enter_context(torch.autocast("cuda", enabled=False))
             # Without this, float32 convolutions run in TF32.
             stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
+        stack.callback(random.setstate, random.getstate())  # data sets augment with these two
+        stack.callback(np.random.set_state, np.random.get_state())
         reseed(seed)
         yield
 
 
 def reseed(*key: object) -> None:
     seed = zlib.crc32(repr(key).encode())
+    random.seed(seed)
+    np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)

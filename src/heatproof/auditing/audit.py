@@ -84,6 +84,8 @@ def audit(
     names = goal_names(goals)
     settings = attack_settings(**options)
     swept = [replace(settings, eps=eps) for eps in sorted({*sweep} - {settings.eps})]
+    if save_images and any(Path(save_images).glob("*/*.png")):
+        raise InputError(f"{save_images} already holds images. Choose another folder.")
     with isolated(settings.seed):
         inputs = prepare(model, images, labels, device=device, limit=limit, seed=settings.seed)
         for each in (settings, *swept):
@@ -165,7 +167,7 @@ def _describe(plan: Plan) -> dict[str, Any]:
     layer = arena.model.explained_layer(plan.inputs.probe) if arena.explainer.kind == "cam" else None
     return (
         plan.inputs.describe()
-        | {"explainer": arena.explainer.name, "layer": layer and layer.name, "grid": layer and layer.grid}
+        | {"explainer": arena.explainer.name, "layer": layer and str(layer), "grid": layer and layer.grid}
         | asdict(replace(plan.settings, target=arena.target.name, tau=arena.target.tau, steps=plan.settings.budget))
         | {"goals": plan.goals, "transfer": arena.by_transfer}
         | {"reference": plan.reference and plan.reference.model.fingerprint()[:12]}

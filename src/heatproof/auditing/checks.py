@@ -17,8 +17,8 @@ from heatproof.runtime import uniform_per_image
 
 Check = dict[str, Any]
 PROBED_IMAGES = 16
-BLINDING = ("gradients", "determinism")
-"""When these fail, the attack itself was blind and its figures say nothing."""
+VOIDING = ("gradients", "determinism", "accuracy", "blank-maps")
+"""When one of these fails, good figures say nothing."""
 
 
 def check(name: str, passed: Any, if_passed: str, if_failed: str) -> Check:

@@ -25,13 +25,13 @@ def verdict(results: dict[str, Any]) -> dict[str, Any]:
         level, headline = "forgeable", "The heat maps can be forged."
         advice = (
             "Do not treat a map as evidence where someone else supplies the image. "
-            "Run `heatproof harden` on your training data, which ends with this audit on the result."
+            "Run 'heatproof harden' on your training data, which ends with this audit on the result."
         )
     elif low > TOLERATED_SHARE:
         level, headline = "partly-forgeable", "Some of the heat maps can be forged."
         advice = (
             "Find the affected images in samples.csv, and decide whether that share is acceptable. "
-            "If not, run `heatproof harden`, for longer if this model came from it."
+            "If not, run 'heatproof harden', for longer if this model came from it."
         )
     elif high > TOLERATED_SHARE:
         level, headline = "inconclusive", "Too few images to vouch for the heat maps."
@@ -61,7 +61,7 @@ def _doubts(results: dict[str, Any]) -> list[str]:
     doubts = {
         f"Mend the failed checks ({', '.join(failed)}).": failed,
         "The maps were not attacked in every way: run all goals.": not covered,
-        "The `paper` recipe overstates the robustness of defended models: use `auto`.": settings["recipe"] == "paper",
+        "The 'paper' recipe overstates the robustness of defended models: use 'auto'.": settings["recipe"] == "paper",
         "This explainer has no gradient, so it was reached only by transfer, which understates an attacker.": settings[
             "transfer"
         ],

@@ -54,7 +54,11 @@ def audit(
 
     gate = parse_conditions(fail_if or (), figure_paths(goal_names(goals)))
     out = o.out_folder(out, "audit")
-    with staged(out, overwrite) as folder, progress_bar() as progress, _runner(ray, device) as runner:
+    with (
+        staged(out, "audit", overwrite, (model, weights, data, reference, target)) as folder,
+        progress_bar() as progress,
+        _runner(ray, device) as runner,
+    ):
         classifier, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
         record = audit(
             classifier,

@@ -42,7 +42,7 @@ def calibrate(
         print(text)
         return
     out = o.out_folder(out, "calibrate")
-    with staged(out) as folder, progress_bar() as progress, isolated(seed):
+    with staged(out, "calibrate") as folder, progress_bar() as progress, isolated(seed):
         classifier, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
         inputs = prepare(classifier, source, device=device, limit=limit, seed=seed, labelled=False)
         export_maps(inputs, target, folder, seed, progress, explainer=explainer)

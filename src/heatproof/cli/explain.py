@@ -36,7 +36,11 @@ def explain(
     if "seed" in method.options:
         method = get_explainer(method, seed=seed)
     out = o.out_folder(out, "explain")
-    with staged(out, overwrite) as folder, progress_bar() as progress, isolated(seed):
+    with (
+        staged(out, "explain", overwrite, (model, weights, data)) as folder,
+        progress_bar() as progress,
+        isolated(seed),
+    ):
         classifier, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
         limit = EXAMPLE_IMAGES if limit is None and data is None else limit
         inputs = prepare(classifier, source, device=device, limit=limit, seed=seed, labelled=False)

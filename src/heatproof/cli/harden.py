@@ -51,7 +51,10 @@ def harden(
     gate = parse_conditions(fail_if or (), figure_paths(goal_names(goals)))
     pairs = [part.partition("=") for part in lambdas.split(",")] if lambdas else []
     out = o.out_folder(out, "harden")
-    with staged(out, overwrite) as folder, progress_bar() as progress:
+    with (
+        staged(out, "harden", overwrite, (model, weights, data, test_data, target)) as folder,
+        progress_bar() as progress,
+    ):
         classifier, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
         hardened = harden_and_audit(
             classifier,

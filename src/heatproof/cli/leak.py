@@ -63,7 +63,7 @@ def leak(
         fail_if or (), FIGURE_PATHS + [f"methods.{name.strip()}.agreement" for name in methods.split(",")]
     )
     out = o.out_folder(out, "leak")
-    with staged(out, overwrite) as folder, progress_bar() as progress:
+    with staged(out, "leak", overwrite, (model, weights, data, eval_data)) as folder, progress_bar() as progress:
         if victim:
             subject, source = _service(victim, model, data), str(data)
         else:

@@ -13,6 +13,8 @@ def report(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Rebuild the page of one run folder, or compare several."""
+    from jinja2 import UndefinedError
+
     from heatproof.files import write_text
     from heatproof.report.folder import read_run
     from heatproof.report.page import render, render_comparison
@@ -23,5 +25,11 @@ def report(
     page = page if page.suffix == ".html" else page / "report.html"
     if page != own_page and page.exists() and not overwrite:
         raise InputError(f"{page} already exists. Choose another --out, or pass --overwrite.")
-    write_text(page, render(*records.values()) if own_page else render_comparison(records))
+    try:
+        text = render(*records.values()) if own_page else render_comparison(records)
+    except (UndefinedError, KeyError) as error:
+        raise InputError(
+            f"A run folder is incomplete: its results.json or pictures.npz lacks a part ({error})."
+        ) from error
+    write_text(page, text)
     print(f"Report: {page}")

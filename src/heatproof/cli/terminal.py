@@ -13,8 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from heatproof.auditing.checks import BLINDING
-from heatproof.report.gate import Condition
+from heatproof.report.gate import Condition, closing_reasons
 from heatproof.report.tables import Table
 from heatproof.runtime import Progress
 
@@ -60,9 +59,7 @@ def conclude(
     verdict = results["verdict"]
     console.print(Text(verdict["headline"], "bold"), Text(verdict.get("happened", "")))
     console.print(Text(f"Report: {out / 'report.html'}"))
-    reasons = [reason for condition in gate or () if (reason := condition.holds(results))]
-    if gate and any(check["name"] in BLINDING for check in failed):
-        reasons.append("a failed check shows that the attack was blind, so the gate cannot pass.")
+    reasons = closing_reasons(gate or [], results)
     for reason in reasons:
         Console(stderr=True, soft_wrap=True).print(Text(f"--fail-if {reason}", "red"))
     if reasons:

@@ -32,7 +32,7 @@ def train(
     name = model or ("resnet20" if data else "small-cnn")
     overrides = o.overrides(mean, std, layer, classes, size)
     out = o.out_folder(out, "train")
-    with staged(out, overwrite) as folder, progress_bar() as progress:
+    with staged(out, "train", overwrite, (model, weights, data)) as folder, progress_bar() as progress:
         trained = run_training(
             load(name, weights) if weights else name,
             data or "example",

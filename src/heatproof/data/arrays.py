@@ -39,6 +39,8 @@ def from_stored(array: Callable[[], Any], labels: Any, source: str) -> ImageSet:
 
 
 def from_npz(path: Path) -> ImageSet:
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is not a whole .npz file. Write it with numpy.savez.")
     try:
         with np.load(path) as stored:
             keys = {key.lower(): key for key in stored.files}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
 
 from heatproof.data.arrays import labelled
 from heatproof.data.imageset import ImageSet
@@ -29,6 +29,11 @@ def from_dataset(source: Any) -> ImageSet:
         read, count, labels = _indexed(loader)
     data = ImageSet(lambda at, framing: framing.apply(read(at)), torch.arange(count), source=type(dataset).__name__)
     data = labelled(data, labels)
+    while isinstance(dataset, Subset | ConcatDataset):
+        parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+        if len({tuple(getattr(part, "classes", ())) for part in parts}) > 1:
+            raise InputError("The joined data sets have different classes, so their labels do not mean the same.")
+        dataset = parts[0]
     if data.classes is None and (classes := getattr(dataset, "classes", None)):
         # ImageFolder numbers whichever folders it finds, so only their names mean anything.
         return replace(data, classes=tuple(map(str, classes)), labelled_by_name=hasattr(dataset, "samples"))

@@ -22,6 +22,8 @@ STANDARD_SETS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST",
 
 def open_data(source: Any, labels: Any = None, split: str = "test") -> ImageSet:
     """`split` picks the half of a standard set or of the bundled example."""
+    if isinstance(source, tuple) and len(source) == 2 and getattr(source[0], "ndim", 0) == 4 and labels is None:
+        source, labels = source
     if isinstance(source, Tensor | np.ndarray):
         return from_arrays(source, labels)
     if isinstance(source, str | os.PathLike):

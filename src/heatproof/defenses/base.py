@@ -39,6 +39,8 @@ class Recipe:
     softplus: float | None = None
     """The papers' β smoothing. None trains the real ReLU network."""
     published: bool = False
+    shift: bool = False
+    """Train on shifted images. Adversarial training underfits even without."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from heatproof.plugins import import_object
 from heatproof.training.schedule import Schedule
 
 DEFAULT_DEFENSE = "anchor"
-FINE_TUNING = Schedule(epochs=5, lr=0.03, batch_size=64, optimiser="sgd", weight_decay=1e-4, clip=2.0)
+FINE_TUNING = Schedule(epochs=5, lr=0.0012, batch_size=128, optimiser="muon", clip=2.0)
 ANCHORING = Schedule(epochs=4, lr=0.004, batch_size=64, clip=2.0)
 GENTLE = replace(ANCHORING, epochs=2, lr=0.0005)
 
@@ -67,7 +67,7 @@ DEFENSES = {
             "anchor",
             anchor.anchor,
             anchor.move_any_map,
-            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=20, stability=36), attack_steps=12),
+            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=20, stability=36), attack_steps=12, shift=True),
             uses_maps=True,
             limits="It does not protect the prediction: an attacker can still change the class, and the map will then "
             "look much as before. Its maps show where the model looks, but are nearly the same for every "
@@ -86,7 +86,7 @@ DEFENSES = {
             "trades",
             adversarial.trades,
             against_own_prediction,
-            Recipe(replace(FINE_TUNING, epochs=3), Weights(prediction=3)),
+            Recipe(replace(FINE_TUNING, epochs=3), Weights(prediction=2.5)),
             _published_vanilla(0.01, 6, 2e-4),
             limits=_COSTS_ACCURACY,
         ),

@@ -1,5 +1,6 @@
 """`heatproof.explain`."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,7 +29,10 @@ def explain(
         explainer = get_explainer(method, **options)
         inputs = prepare(model, images, device=device, labelled=False)
         home = images.device if isinstance(images, Tensor) else "cpu"
-        return torch.cat([found.maps.to(home) for _, _, found in explain_batches(inputs, explainer, classes)])
+        maps = torch.cat([found.maps.to(home) for _, _, found in explain_batches(inputs, explainer, classes)])
+    if len(maps) > 1 and not maps.any():
+        warnings.warn("Every map is blank. Does the model detach its features, or run under no_grad?", stacklevel=2)
+    return maps
 
 
 def explain_batches(
@@ -53,6 +57,7 @@ def explaining_copy(inputs: Inputs, explainer: Explainer | None) -> tuple[Classi
 
 
 def _checked_classes(classes: Any, inputs: Inputs) -> Tensor:
+    classes = inputs.class_number(classes) if isinstance(classes, str) else classes
     numbers, _ = read_labels(torch.as_tensor(classes).flatten())
     if len(numbers) not in (1, len(inputs.data)):
         raise InputError(f"Give one class, or one per image: there are {len(numbers)} for {len(inputs.data)} images.")

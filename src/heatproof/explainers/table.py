@@ -48,9 +48,12 @@ def is_differentiable(explainer: Explainer, model: Classifier, images: Tensor) -
     images = images[:1].clone().requires_grad_()
     try:
         evidence = explainer(model, images, differentiable=True).evidence
-        return torch.autograd.grad(evidence.sum(), images, allow_unused=True)[0] is not None
+        # A map that is differentiable only in the pixels, as gradient × input without its graph, does not count.
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        by_images, *by_weights = torch.autograd.grad(evidence.sum(), [images, *weights], allow_unused=True)
     except (RuntimeError, InputError):  # it detaches, or goes through NumPy
         return False
+    return by_images is not None and (not weights or any(each is not None for each in by_weights))
 
 
 def _custom(function: Any) -> Explainer:
@@ -62,13 +65,21 @@ def _custom(function: Any) -> Explainer:
         with torch.set_grad_enabled(differentiable):
             logits = model(images)
         given = images if differentiable and images.requires_grad else images.detach().clone().requires_grad_()
+        gradients = {weight: weight.grad for weight in model.parameters()}
+        model.zero_grad()
         try:
             with torch.enable_grad():
                 maps = torch.as_tensor(function(model, given, explained_classes(logits, classes)), device=images.device)
         except Exception as error:
             raise InputError(f"The explainer {name}(model, images, classes) failed: {error!r}") from error
-        if maps.ndim not in (3, 4) or len(maps) != len(images) or not maps.isfinite().all():
-            raise InputError(f"The explainer {name} must return finite N×H×W maps, but gave {tuple(maps.shape)}.")
+        finally:  # it may have called backward()
+            for weight, gradient in gradients.items():
+                weight.grad = gradient
+        channels_first = maps.ndim == 4 and maps.shape[1] in (1, images.shape[1])
+        if not (maps.ndim == 3 or channels_first) or len(maps) != len(images):
+            raise InputError(f"The explainer {name} must return N×H×W or N×C×H×W maps, but gave {tuple(maps.shape)}.")
+        if not maps.isfinite().all():
+            raise InputError(f"The explainer {name} returned NaN or infinity.")
         maps = at_least_float32(maps).to(images.dtype)
         return logits, maps if maps.ndim == 3 else maps.abs().sum(1)
 

@@ -97,7 +97,7 @@ def fine_tune(
             if isinstance(setup.attacked_model, Tuned) and setup.attacked_model is not setup.model:
                 setup.attacked_model.follow(setup.model)
             return chosen.loss(
-                Batch(setup, *training_batch(data, rows, mirror, setup.model.device), done), plan.weights
+                Batch(setup, *training_batch(data, rows, mirror, setup.model.device, plan.shift), done), plan.weights
             )
 
         result, log = fit_classifier(

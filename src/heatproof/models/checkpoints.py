@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from heatproof.errors import InputError, listing
 
 Weights = dict[str, Tensor]
+NUMPY_NUMBERS: list[Any] = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "fdil")]
+"""Training scripts store their best score beside the weights."""
 
 
 def read_weights(path: Path) -> Weights:
@@ -23,14 +26,15 @@ def read_weights(path: Path) -> Weights:
         if path.suffix == ".safetensors":
             stored = safetensors.torch.load_file(path)
         else:
-            stored = torch.load(path, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(NUMPY_NUMBERS):
+                stored = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"Refused {path}: it is not plain weights, and unpickling it could run code. "
             "Save `module.state_dict()` instead."
         ) from error
     except Exception as error:
-        raise InputError(f"Could not read {path} as a checkpoint: {error}") from error
+        raise InputError(f"Could not read {path} as a checkpoint: {error!r}") from error
     for key in ("state_dict", "model_state_dict", "model", "net"):
         if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
             stored = stored[key]

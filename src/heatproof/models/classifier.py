@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from heatproof.data.imageset import Framing
 from heatproof.errors import InputError, unknown
 from heatproof.models.layers import Layer, find_layer
-from heatproof.models.outputs import Reader, first_reading, first_tensor, two_sided
+from heatproof.models.outputs import Reader, first_reading, first_tensor, two_sided, with_tensor
 
 Statistic = float | Sequence[float] | Tensor | None
 
@@ -45,7 +45,7 @@ class Classifier(nn.Module):
         std: Statistic = None,
         layer: str | nn.Module | None = None,
         *,
-        classes: Sequence[str] | None = None,
+        classes: Sequence[str] | Mapping | None = None,
         framing: Framing | None = None,
         architecture: dict[str, Any] | None = None,
     ) -> None:
@@ -54,7 +54,7 @@ class Classifier(nn.Module):
             raise InputError(f"The model must be a torch.nn.Module, not {type(module).__name__}.")
         self.module: nn.Module = getattr(module, "_orig_mod", module)
         self.layer = _layer_name(self.module, layer)
-        self.classes = tuple(classes) if classes else None
+        self.classes = None if classes is None else _class_names(classes) or None
         self.framing = framing or Framing()
         self.architecture = architecture
         """How to build the module again, if it was loaded by name."""
@@ -87,8 +87,10 @@ class Classifier(nn.Module):
             torch.set_grad_enabled(True)  # for a plain map, only the head needs a graph
             tensor = first_tensor(output)
             assert tensor is not None
-            outputs.append(tensor if tensor.requires_grad else tensor.detach().requires_grad_())
-            return _with_tensor(output, tensor, outputs[-1].clone())  # a later in-place ReLU gets the clone
+            exposed = tensor.relu() if layer.rectified else tensor
+            outputs.append(exposed if exposed.requires_grad else exposed.detach().requires_grad_())
+            # A later in-place ReLU gets a copy. The tiny offset lets the gradient through the layer's own ReLU.
+            return with_tensor(output, tensor, outputs[-1] + 1e-30 * layer.rectified)
 
         with (
             self.module.get_submodule(layer.name).register_forward_hook(capture),
@@ -118,15 +120,15 @@ class Classifier(nn.Module):
             self._learning = before
 
     def clone(self) -> Self:
-        """A copy with weights of its own, in float32 at least."""
+        """A copy with weights of its own, in float32."""
         derived = {id(v): v.detach() for part in self.modules() for v in vars(part).values() if isinstance(v, Tensor)}
         twin = copy.deepcopy(self, derived)  # weight_norm leaves tensors that deepcopy refuses
-        return twin if self._weight.dtype == torch.float64 else twin.float()
+        return twin.float()
 
     def on(self, device: torch.device) -> Self:
         """This model if it can be judged on `device` as it is, or else a copy that can."""
         tensors = [t for t in chain(self.parameters(), self.buffers()) if t.is_floating_point()]
-        if any(t.device != device or t.element_size() < 4 or t.is_inference() for t in tensors):
+        if any(t.device != device or t.dtype != torch.float32 or t.is_inference() for t in tensors):
             return self.clone().to(device)
         return self
 
@@ -177,17 +179,6 @@ def _in_mode(module: nn.Module, training: bool) -> Iterator[None]:
             part.training = not training
 
 
-def _with_tensor(output: Any, old: Tensor, new: Tensor) -> Any:
-    if isinstance(output, Tensor):
-        return new
-    if isinstance(output, dict):
-        for key in [key for key, item in output.items() if item is old]:
-            output[key] = new
-        return output
-    items = [new if item is old else item for item in output]
-    return output._make(items) if hasattr(output, "_make") else type(output)(items)
-
-
 def _layer_name(module: nn.Module, layer: str | nn.Module | None) -> str | None:
     names = {part: name for name, part in module.named_modules() if name}
     if isinstance(layer, nn.Module):
@@ -197,6 +188,19 @@ def _layer_name(module: nn.Module, layer: str | nn.Module | None) -> str | None:
     if layer is not None and layer not in names.values():
         raise unknown("layer", layer, names.values())
     return layer
+
+
+def _class_names(classes: Sequence[str] | Mapping) -> tuple[str, ...]:
+    """From a list, or a table in either direction between names and numbers."""
+    if isinstance(classes, Mapping):
+        by_name = all(isinstance(number, int) for number in classes.values())
+        names = (
+            {number: name for name, number in classes.items()} if by_name else {int(k): v for k, v in classes.items()}
+        )
+        if sorted(names) != list(range(len(classes))):
+            raise InputError("The class numbers must run from 0 without gaps.")
+        classes = [names[number] for number in sorted(names)]
+    return tuple(map(str, classes))
 
 
 def _per_channel(name: str, values: Statistic, default: float) -> Tensor:

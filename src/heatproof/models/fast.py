@@ -39,7 +39,11 @@ class Tuned(Classifier):
         layer, head = self.explained_layer(images), self.module.get_submodule(self._head)
         assert isinstance(head, nn.Linear)
         outputs: list[Tensor] = []
-        hook = self.module.get_submodule(layer.name).register_forward_hook(lambda _, __, out: outputs.append(out))
+
+        def capture(_: nn.Module, __: Any, output: Tensor) -> None:
+            outputs.append(output.relu() if layer.rectified else output)
+
+        hook = self.module.get_submodule(layer.name).register_forward_hook(capture)
         with hook, torch.set_grad_enabled(differentiable):
             self._run(images)
             if outputs[-1].requires_grad:  # pooling's gradient would pass its own layout down every shortcut

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from heatproof.errors import InputError
-from heatproof.models.outputs import first_tensor
+from heatproof.models.outputs import first_tensor, with_tensor
 
 _PASS_THROUGH = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Dropout, nn.Dropout2d, nn.Identity, nn.Flatten)
 
@@ -21,6 +21,11 @@ class Layer:
     layout: str
     """'channels-first', 'channels-last' or 'tokens'."""
     grid: tuple[int, int]
+    rectified: bool = False
+    """A ReLU that is no module of its own follows, and counts as part of the layer."""
+
+    def __str__(self) -> str:
+        return self.name + " and its ReLU" * self.rectified
 
     def as_grid(self, output: Tensor) -> Tensor:
         """N×C×h×w, without class or register tokens."""
@@ -45,11 +50,12 @@ def find_layer(module: nn.Module, run: Callable[[Tensor], Tensor], images: Tenso
     outputs: dict[nn.Module, Tensor] = {}
     reused = set()
 
-    def note(part: nn.Module, _: Any, output: Any) -> None:
+    def note(part: nn.Module, _: Any, output: Any) -> Any:
         if part in names and (tensor := first_tensor(output)) is not None and tensor.is_floating_point():
             if outputs.pop(part, None) is not None:
                 reused.add(part)
             outputs[part] = tensor
+            return with_tensor(output, tensor, tensor.clone())  # a later in-place change gets the clone
 
     with watching(module, note), torch.enable_grad():
         logits = run(images.detach().clone().requires_grad_())
@@ -68,17 +74,22 @@ def find_layer(module: nn.Module, run: Callable[[Tensor], Tensor], images: Tenso
     if not candidates:
         raise InputError(
             "Found no layer with a grid of activations. Name one with `layer` (--layer), "
-            "or use an explainer that needs none, such as 'gradient'. TorchScript hides a model's layers."
+            "or use an explainer that needs none, such as 'gradient'. TorchScript hides a model's layers, "
+            "and a layer that runs twice in one pass has no single map."
         )
-    return grids[next((part for part in candidates if _matters(grids[part], outputs[part], logits)), candidates[0])]
+    candidates.sort(key=lambda part: grids[part].as_grid(outputs[part]).shape[1] == 1)  # one channel is a gate
+    for part in candidates:
+        layer, output = grids[part], outputs[part]
+        # Side branches have no gradient, nor have a ViT's last patches, which only the class token outlives.
+        if layer.as_grid(gradient := _gradient(logits, output)).any():
+            return replace(layer, rectified=bool((output < 0).any() and not gradient[output < 0].any()))
+    return grids[candidates[0]]
 
 
-def _matters(layer: Layer, output: Tensor, logits: Tensor) -> bool:
-    """False for side branches, and for a ViT's last patches, which only the class token outlives."""
+def _gradient(logits: Tensor, output: Tensor) -> Tensor:
     if not (logits.requires_grad and output.requires_grad):
-        return False
-    (gradient,) = torch.autograd.grad(logits[:, 0].sum(), output, retain_graph=True, materialize_grads=True)
-    return bool(layer.as_grid(gradient).any())
+        return torch.zeros_like(output)
+    return torch.autograd.grad(logits[:, 0].sum(), output, retain_graph=True, materialize_grads=True)[0]
 
 
 def _describe(name: str, part: nn.Module, output: Tensor, images: Tensor) -> Layer | None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from heatproof.data.imageset import Framing
 from heatproof.data.sources import EXAMPLE
-from heatproof.errors import require_positive
+from heatproof.errors import InputError, require_positive
 from heatproof.models.architectures import is_built_in
 from heatproof.models.checkpoints import Weights, load_weights, read_weights
 from heatproof.models.classifier import Classifier, Statistic, as_classifier
@@ -32,6 +32,8 @@ def load(
     size: tuple[int, int] | None = None,
 ) -> Classifier:
     """Load any `--model` form. The keywords override what the model says of itself."""
+    if not isinstance(model, str | os.PathLike | nn.Module) or not isinstance(weights, str | os.PathLike | None):
+        raise InputError("The model must be a torch.nn.Module, a name or a path, and its weights a path.")
     name = None if isinstance(model, nn.Module) else os.fspath(model)
     if name == "example":
         name = str(EXAMPLE / "model.safetensors")

@@ -3,35 +3,46 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from heatproof.errors import InputError
+from heatproof.errors import InputError, listing
 from heatproof.files import replacing, write_text
 from heatproof.records import FORMAT, Record
 from heatproof.report.csv import write_csv
 from heatproof.report.page import render
 
+COMMON_FILES = {"report.html", "results.json", "samples.csv", "pictures.npz", ".DS_Store"}
+OWN_FILES = {
+    "audit": {"images"},
+    "explain": {"maps.npy", "overlays"},
+    "train": {"model.safetensors"},
+    "harden": {"model.safetensors"},
+    "leak": {"answers.sqlite"},
+}
 RESUMABLE = "resume"
 """The subfolder of a staged run that outlives a failure: checkpoints and paid-for answers."""
 
 
 def write_run(record: Record, out: str | os.PathLike, overwrite: bool = False) -> Path:
     """Write a result's run folder, and return the path of its report."""
-    with staged(Path(out), overwrite) as folder:
+    with staged(Path(out), record.results["kind"], overwrite) as folder:
         write_files(record, folder)
     return Path(out, "report.html")
 
 
 @contextmanager
-def staged(out: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield OUT.partial, which becomes OUT on success."""
+def staged(out: Path, kind: str, overwrite: bool = False, inputs: Iterable[object] = ()) -> Iterator[Path]:
+    """Yield a folder in OUT.partial, which becomes OUT on success. `inputs` are names that may be paths to keep."""
     out = out.expanduser().resolve()
-    _require_free(out, overwrite)
+    _require_free(out, kind, overwrite)
+    for given in inputs:
+        if given and out.exists() and Path(str(given)).expanduser().resolve().is_relative_to(out):
+            raise InputError(f"Replacing {out} would delete {given}, which this run reads. Choose another --out.")
     staging = out.with_name(out.name + ".partial")
     if staging.exists() and not (staging / ".lock").exists() and any(staging.iterdir()):
         raise InputError(f"{staging} is in the way, and is not heatproof's. Move it, or choose another --out.")
@@ -46,7 +57,7 @@ def staged(out: Path, overwrite: bool = False) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             yield folder
-            _require_free(out, overwrite)
+            _require_free(out, kind, overwrite)
             if out.exists():
                 out.rename(staging / f"replaced-{os.getpid()}")
             folder.rename(out)
@@ -90,10 +101,12 @@ def read_run(folder: Path) -> Record:
     return Record(results, pictures=pictures)
 
 
-def _require_free(out: Path, overwrite: bool) -> None:
+def _require_free(out: Path, kind: str, overwrite: bool) -> None:
     if not out.exists() or (out.is_dir() and not any(out.iterdir()) and out != Path.cwd()):
         return
     if not (out / "results.json").is_file() or not (out / "report.html").is_file():
         raise InputError(f"{out} exists and is not a run folder. Choose another --out.")
     if not overwrite:
         raise InputError(f"{out} already holds a run. Choose another --out, or pass --overwrite.")
+    if others := {path.name for path in out.iterdir()} - COMMON_FILES - OWN_FILES.get(kind, set()):
+        raise InputError(f"{out} holds {listing(sorted(others))}, which --overwrite would lose. Choose another --out.")

@@ -71,11 +71,11 @@ def goal_table(results: Results, figures: list[str] | None = None) -> Table:
     return figure_table("Goal", rows, figures or main)
 
 
-def side_by_side(audits: dict[str, Results]) -> Table:
+def side_by_side(audits: dict[str, Results], attacked: bool = True) -> Table:
     """Audits in columns, with their worst cases and controls in rows."""
     figures = {
         "clean": ["accuracy", "fidelity", "faithfulness", "runner_up_pcc"],
-        "worst_case": ["robust_accuracy", "fooling_rate", "moved_rate", "vulnerability", "deviation"],
+        "worst_case": ["robust_accuracy", "fooling_rate", "moved_rate", "vulnerability", "deviation"] * attacked,
         "controls": ["spread", "constant_map_fidelity", "blank_maps"],
     }
     rows = [

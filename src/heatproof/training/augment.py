@@ -10,7 +10,7 @@ def may_mirror(images: Tensor) -> bool:
     return images.shape[1] == 3
 
 
-def shift_and_mirror(images: Tensor, mirror: bool, reach: float = 1 / 16) -> Tensor:
+def shift_and_mirror(images: Tensor, mirror: bool, reach: float) -> Tensor:
     """Move each image by up to `reach` of its size, in whole pixels. Maps move along as a further channel."""
     count, _, height, width = images.shape
     pad = round(min(height, width) * reach)

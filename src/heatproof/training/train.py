@@ -135,9 +135,11 @@ def fit_classifier(
     return plain(), log
 
 
-def training_batch(data: ImageSet, rows: Tensor, mirror: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+def training_batch(
+    data: ImageSet, rows: Tensor, mirror: bool, device: torch.device, shift: bool = True
+) -> tuple[Tensor, Tensor]:
     assert data.labels is not None
-    return shift_and_mirror(data.read(rows).to(device), mirror), data.labels[rows].to(device)
+    return shift_and_mirror(data.read(rows).to(device), mirror, shift / 16), data.labels[rows].to(device)
 
 
 def within_memory(schedule: Schedule, inputs: Inputs) -> Schedule:
