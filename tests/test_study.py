@@ -13,6 +13,7 @@ from helpers import results, wait_for, without_run
 import heatproof as hp
 from heatproof.studies import work
 from heatproof.studies.calibration import fleiss_kappa
+from heatproof.studies.cluster import on_loopback
 from heatproof.studies.jobs import expand
 from heatproof.studies.searches import attack_weights, best_by_weights
 from heatproof.studies.spec import preset_names, read_study
@@ -182,16 +183,16 @@ def test_a_failed_job_is_reported_and_searches_and_leaks_go_on(cli):
     }
 
 
-def test_two_ray_nodes_give_the_local_results_though_a_worker_dies(undisturbed, cli, monkeypatch):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps every Ray process on loopback
-    from ray.cluster_utils import Cluster
-    from ray.util import get_node_ip_address
-
-    assert get_node_ip_address() == "127.0.0.1"
+def test_two_ray_nodes_give_the_local_results_though_a_worker_dies(undisturbed, cli):
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 * 2**20}
-    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    with on_loopback():
+        from ray.cluster_utils import Cluster
+        from ray.util import get_node_ip_address
+
+        assert get_node_ip_address() == "127.0.0.1"
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     try:
+        assert "dashboard" not in cluster.head_node.all_processes
         cluster.add_node(**node)
         Path("mine.py").write_text(OWN_CODE)
         source = write_study(STUDY.replace("pgd-at = {}", 'pgd-at = { defense = "mine.py:dies_once" }'))

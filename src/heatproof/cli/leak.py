@@ -6,7 +6,7 @@ from typer import Option
 from heatproof.cli import options as o
 from heatproof.errors import InputError, choose
 
-EXAMPLE_QUERIES = 600
+EXAMPLE_QUERIES = 400
 ADVERSARIES = {"disjoint": "test", "subset": "train", "equal": "train"}
 
 

@@ -1,5 +1,6 @@
 """The `heatproof` command. Each subcommand imports PyTorch only once it runs."""
 
+import io
 import sys
 
 import typer
@@ -37,6 +38,8 @@ def version(show: bool = typer.Option(False, "--version", help="Print the versio
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal has ε
     try:
         app(prog_name="heatproof")
     except (InputError, OSError) as error:

@@ -18,7 +18,7 @@ from heatproof.training.fit import Losses, fit
 from heatproof.training.schedule import Schedule
 
 PAPER_SCHEDULE = Schedule(epochs=8, lr=0.004, batch_size=64, weight_decay=0.1)
-JOINT_SCHEDULE = replace(PAPER_SCHEDULE, epochs=30, optimiser="muon")
+JOINT_SCHEDULE = replace(PAPER_SCHEDULE, epochs=45, optimiser="muon")
 JOINT_MAP_WEIGHT, JOINT_REGION_WEIGHT = 4.0, 0.4
 FEWEST_STEPS, MOST_EPOCHS = 200, 30
 MILLI_MAP_WEIGHT = 5.0

@@ -40,8 +40,9 @@ class Tuned(Classifier):
         assert isinstance(head, nn.Linear)
         outputs: list[Tensor] = []
 
-        def capture(_: nn.Module, __: Any, output: Tensor) -> None:
+        def capture(_: nn.Module, __: Any, output: Tensor) -> Tensor:
             outputs.append(output.relu() if layer.rectified else output)
+            return output.clone() if layer.rectified else output  # the module's own ReLU may be in place
 
         hook = self.module.get_submodule(layer.name).register_forward_hook(capture)
         with hook, torch.set_grad_enabled(differentiable):

@@ -5,9 +5,11 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -26,21 +28,30 @@ RETRIES = 3
 """For a worker or node that dies. A job that raises is not tried again."""
 
 
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """A Ray cluster started in here talks to this machine only. Enter it before Ray is first imported."""
+    # Without the second, Ray swaps loopback for the machine's public address.
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    from ray._private.node import Node
+
+    # Even with the dashboard and usage reports off, the API server asks cloud metadata addresses where it runs.
+    with patch.object(Node, "start_api_server", lambda node, **_: None):
+        yield
+
+
 class RayExecutor:
     def __init__(self, address: str, device: str, threads: int) -> None:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        if address == "local":
-            # Otherwise Ray swaps loopback for the machine's public address.
-            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        try:
+        if find_spec("ray") is None:
+            raise InputError("--ray needs the `ray` extra. Run: pip install ray")
+        with on_loopback() if address == "local" else nullcontext():
             import ray
-        except ImportError as error:
-            raise InputError("--ray needs the `ray` extra. Run: pip install ray") from error
-        options = {"_node_ip_address": "127.0.0.1", "include_dashboard": False} if address == "local" else {}
-        try:
-            ray.init(address, logging_level="error", log_to_driver=False, **options)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(f"Could not reach Ray at {address}: {error}") from error
+
+            options = {"_node_ip_address": "127.0.0.1", "include_dashboard": False} if address == "local" else {}
+            try:
+                ray.init(address, logging_level="error", log_to_driver=False, **options)
+            except (OSError, ValueError, RuntimeError) as error:
+                raise InputError(f"Could not reach Ray at {address}: {error}") from error
         self.ray, self.threads, resources = ray, threads, ray.cluster_resources()
         self.device = "cuda" if device == "cuda" or (device == "auto" and resources.get("GPU")) else "cpu"
         room = resources.get("GPU", 0) if self.device == "cuda" else resources.get("CPU", 0) // threads

@@ -179,7 +179,7 @@ def read_study(source: str, scale: str | None = None, model: dict[str, Any] | No
     if source in preset_names():
         values, scale = _parse(PRESETS / f"{source}.toml"), scale or "small"
         values["scales"] = _merged(_parse(PRESETS / "_scales.toml"), values.get("scales", {}))
-    elif path.suffix == ".toml":
+    elif path.suffix.lower() == ".toml":
         values = _parse(path)
     else:
         raise unknown("study", source, [*preset_names(), "a .toml file"])
