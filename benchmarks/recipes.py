@@ -17,14 +17,14 @@ def main(checkpoint, count="128"):
     correct = model(images).argmax(1) == labels
     runs = [hp.audit(model, images[correct], labels[correct], recipe=name).samples for name in ("paper", "auto")]
     print(f"{int(correct.sum())} images")
-    print_row("Goal", "Prediction as wanted: paper", "auto", "For or Vul: paper", "auto")
+    print_row("Goal", "Prediction as wanted: paper", "auto", "For or Vul: paper", "auto", "Where both met it", "auto")
     for name, goal in GOALS.items():
         rows = [run[run["goal"] == name].set_index("row") for run in runs]
         figure = "forgeability" if goal.explanation == "match" else "vulnerability"
-        # A map is kept for free where the prediction did not change, so `ep` is compared where both changed it.
-        both = rows[0]["prediction_as_wanted"] & rows[1]["prediction_as_wanted"] | (goal.explanation != "keep")
+        # The map is freer where the prediction was left as it should not be, so like is compared with like too.
+        both = rows[0]["prediction_as_wanted"] & rows[1]["prediction_as_wanted"]
         met = [float(each["prediction_as_wanted"].mean()) for each in rows]
-        print_row(name, *met, *(float(each[figure][both].mean()) for each in rows))
+        print_row(name, *met, *(float(each[figure][at].mean()) for at in (slice(None), both) for each in rows))
 
 
 if __name__ == "__main__":

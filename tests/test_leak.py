@@ -1,9 +1,10 @@
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import results, wait_for, without_run
+from helpers import failed_checks, results, wait_for, without_run
 
 import heatproof as hp
 from heatproof import serving
@@ -92,6 +93,28 @@ def test_a_bad_answer_is_named_and_paid_answers_are_kept(example, spoil, cause):
     assert mended.asked == 100 - 64
 
 
+def test_two_services_never_share_answers(example):
+    asked = []
+
+    def call(address, images):
+        asked.extend([address] * len(images))
+        return Service()(images)
+
+    for address in ("a", "b", "a"):
+        hp.leak(partial(call, address), example[0][:30], answers="answers", **QUICK)
+    assert asked == ["a"] * 30 + ["b"] * 30
+
+
+def test_an_empty_measurement_is_inconclusive_and_overwriting_keeps_its_answers(cli):
+    Path("v.py").write_text("def constant(x):\n    return x[:, 0, 0, 0].long() * 0, x[:, 0] * 0\n")
+    arguments = "leak", "--victim", "v.py:constant", "--data", "example", "--limit", 30, "--epochs", 1, "--out", "l"
+    assert cli(*arguments, "--serve", "none", "--fail-if", "gain>0.02")[0] == 1
+    assert failed_checks(results("l")).keys() == {"victim", "copy", "blank-maps"}
+    assert results("l")["verdict"]["level"] == "inconclusive"
+    assert cli(*arguments, "--serve", "none", "--overwrite")[0] == 0
+    assert results("l")["run"]["new_queries"] == 0
+
+
 def test_overlap_and_too_large_a_budget_are_refused_before_any_query(example):
     service, images = Service(), example[0]
     with pytest.raises(hp.InputError, match="overlap in 5"):
@@ -104,7 +127,7 @@ def test_overlap_and_too_large_a_budget_are_refused_before_any_query(example):
 
 
 def test_a_killed_run_resumes_and_the_gate_works(cli, spawn):
-    arguments = "leak", "--limit", 160, "--epochs", 2, "--seeds", 2, "--serve", "coarse:2,fgsm,apgd", "--out"
+    arguments = "leak", "--limit", 160, "--epochs", 12, "--seeds", 2, "--serve", "fgsm,apgd", "--out"
     process, store = spawn(*arguments, "killed"), Path("killed.partial/resume/answers.sqlite")
     wait_for(lambda: store.exists() and store.stat().st_size > 250_000)
     process.kill()

@@ -43,11 +43,19 @@ def undisturbed(tmp_path_factory):
     return without_run(hp.study(folder / "s.toml", folder / "out").to_dict())
 
 
-def test_rows_have_every_seed_and_the_published_figure(undisturbed):
+def test_rows_have_every_seed(undisturbed):
     rows = [row for row in undisturbed["rows"] if (row["defense"], row["goal"]) == ("x-trades", "dual-targeted")]
     assert [row["seed"] for row in rows] == [0, 1]
-    assert rows[0]["published"]["robust_accuracy"] == 0.292
+    assert rows[0]["published"] == {}
     assert rows[0]["fidelity"] > 0
+
+
+def test_cifar10_rows_have_the_published_figure(example):
+    for split, rows in (("train", slice(4)), ("test", slice(4, 8))):
+        np.savez(f"cifar10-{split}.npz", images=example[0][rows], labels=example[1][rows])
+    text = "models.a = { data = 'cifar10-train.npz', test_data = 'cifar10-test.npz' }\naudit.goals = ['po']"
+    (row,) = hp.study(write_study(text), "out").to_dict()["rows"]
+    assert row["published"]["robust_accuracy"] == 0.049
 
 
 @pytest.mark.parametrize("scale", ["smoke", "small", "full"])

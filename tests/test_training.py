@@ -36,6 +36,13 @@ def test_explanation_aware_training_takes_any_goal(model, images, labels, goal):
     assert hardened.fingerprint() != model.fingerprint()
 
 
+def test_frozen_layers_stay_frozen(model, images, labels):
+    model.module.features[0].requires_grad_(False)
+    hardened = hp.harden(model, images, labels, "trades", epochs=1)
+    assert torch.equal(hardened.module.features[0][0].weight, model.module.features[0][0].weight)
+    assert not torch.equal(hardened.module.linear.weight, model.module.linear.weight)
+
+
 def test_anchor_steadies_the_maps(model, example):
     hardened = hp.harden(model, "example", epochs=2)
     before, after = (

@@ -17,7 +17,7 @@ from heatproof.runtime import uniform_per_image
 
 Check = dict[str, Any]
 PROBED_IMAGES = 16
-VOIDING = ("gradients", "determinism", "accuracy", "blank-maps")
+VOIDING = ("gradients", "determinism", "accuracy", "blank-maps", "victim", "copy")
 """When one of these fails, good figures say nothing."""
 
 
@@ -62,7 +62,8 @@ def result_checks(results: dict[str, Any], samples: pd.DataFrame, settings: Atta
             accuracy > chance + (1 - chance) / 3,
             f"Clean accuracy is {accuracy:.1%}, against {chance:.1%} by chance.",
             f"Clean accuracy is {accuracy:.1%}, too near chance ({chance:.1%}). Most likely the normalisation "
-            "(--mean, --std) is missing or wrong, or the data's class order differs from the model's.",
+            "(--mean, --std) is missing or wrong, or the data's class order differs from the model's. "
+            "After training, the rate may have been too high.",
         ),
         check(
             "blank-maps",

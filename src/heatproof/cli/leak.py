@@ -51,10 +51,12 @@ def leak(
 ) -> None:
     """Does serving the map help someone copy the model? The same command resumes a killed run."""
     import shutil
+    from contextlib import closing
 
     from heatproof.cli.terminal import conclude, progress_bar, show_table
     from heatproof.extraction.leak import ANSWERS_FILE, leak
     from heatproof.extraction.record import FIGURE_PATHS
+    from heatproof.extraction.store import Store
     from heatproof.report.folder import staged, workdir, write_files
     from heatproof.report.gate import parse_conditions
     from heatproof.report.tables import method_table, serving_table
@@ -72,6 +74,11 @@ def leak(
         if queries is None and (adversary == "equal" or not (data or limit)):
             queries = (len(images) if adversary == "equal" else EXAMPLE_QUERIES) * (map_queries if build_maps else 1)
         kept = answers or workdir(folder)
+        if answers and not answers.is_dir():
+            raise InputError(f"--answers {answers} does not exist. Give an earlier run folder, or an empty folder.")
+        if (out / ANSWERS_FILE).exists():  # a replaced run's answers were paid for too
+            with closing(Store(kept / ANSWERS_FILE)) as store:
+                store.absorb(out / ANSWERS_FILE)
         record = leak(
             subject,
             images,
@@ -97,6 +104,7 @@ def leak(
         write_files(record, folder)
         shutil.copyfile(kept / ANSWERS_FILE, folder / ANSWERS_FILE)
     results = record.to_dict()
+    print(f"The victim was asked about {results['run']['new_queries']:,} images; other answers were already stored.")
     if results["serving"]:
         show_table(serving_table(results))
     conclude(results, out, method_table(results), gate)

@@ -23,6 +23,8 @@ def report(
     own_page = runs[0] / "report.html" if len(records) == 1 else None
     page = out or own_page or o.out_folder(None, "comparison")
     page = page if page.suffix == ".html" else page / "report.html"
+    if page != own_page and page.name == "report.html" and page.with_name("results.json").exists():
+        raise InputError(f"{page} belongs to another run. Choose another --out.")
     if page != own_page and page.exists() and not overwrite:
         raise InputError(f"{page} already exists. Choose another --out, or pass --overwrite.")
     try:

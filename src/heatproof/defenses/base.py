@@ -39,6 +39,8 @@ class Recipe:
     softplus: float | None = None
     """The papers' β smoothing. None trains the real ReLU network."""
     published: bool = False
+    eps_share: float = 1.0
+    """Training at a little under the audited ε keeps more clean accuracy than it costs in robustness."""
     shift: bool = False
     """Train on shifted images. Adversarial training underfits even without."""
 
@@ -96,7 +98,8 @@ class Batch:
     @property
     def eps(self) -> float:
         """Grown over the first fifth of a default run: the full ε at once wipes out pretrained features."""
-        return self.setup.attack.eps * (1 if self.setup.recipe.published else min(1, 0.3 + 3.5 * self.progress))
+        recipe = self.setup.recipe
+        return self.setup.attack.eps * (1 if recipe.published else min(recipe.eps_share, 0.3 + 3.5 * self.progress))
 
     @property
     def surrogate(self) -> Surrogate:

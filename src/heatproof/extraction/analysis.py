@@ -108,6 +108,7 @@ def difference(outcomes: Outcomes, first: list[Trial], second: list[Trial]) -> t
     gains = np.array([outcomes[a].agrees.astype(float) - outcomes[b].agrees for a, b in zip(first, second)])
     gain = float(gains.mean())
     half = math.hypot(*(interval[1] - gain for axis in (0, 1) if (interval := student(gains.mean(axis)))))
+    half = max(half, 3 / gains.shape[1])  # copies that never differed still leave the rule of three
     return gain, [gain - half, gain + half]
 
 

@@ -9,6 +9,7 @@ import torch
 from heatproof.data.pixels import thumbnails
 from heatproof.extraction import analysis, serving_study
 from heatproof.extraction.adversary import shrunk
+from heatproof.extraction.checks import leak_checks
 from heatproof.extraction.scene import Scene
 from heatproof.extraction.verdict import recommend, verdict
 from heatproof.records import Record
@@ -29,6 +30,7 @@ def leak_record(scene: Scene, design: analysis.Design, outcomes: analysis.Outcom
     results = {
         "kind": "leak",
         "settings": scene.description | _describe(scene, design),
+        "checks": leak_checks(scene, methods, labels),
         "methods": methods,
         "leak": figures | {"queries_saved": saved},
         "serving": serving,

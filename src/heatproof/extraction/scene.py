@@ -1,8 +1,11 @@
 """A victim, the images, and what is served: all that a leak run is about."""
 
+import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,6 +72,27 @@ class Scene:
         return answers
 
 
+def _identity(service: Any) -> str:
+    """What tells one function from another across runs, though not its code, which the user may have had to mend."""
+    if isinstance(service, partial):
+        return f"{_identity(service.func)} {_settings(*service.args, *service.keywords.values())}"
+    code = getattr(service, "__code__", None)
+    if code is None:
+        return type(service).__qualname__
+    body = (code.co_code, code.co_names, _settings(*code.co_consts)) if service.__name__ == "<lambda>" else ""
+    captured = _settings(*(cell.cell_contents for cell in service.__closure__ or ()))
+    return hashlib.sha256(
+        f"{Path(code.co_filename).name} {service.__qualname__} {body} {captured}".encode()
+    ).hexdigest()
+
+
+def _settings(*values: Any) -> str:
+    """Hashed, since one of them may be an access key."""
+    return hashlib.sha256(
+        repr([value for value in values if isinstance(value, str | int | float)]).encode()
+    ).hexdigest()
+
+
 def set_scene(
     victim: Any, images: Any, evaluation: Any, terms: Terms, wanted: int | None, store: Store, device: Device, seed: int
 ) -> Scene:
@@ -79,7 +103,7 @@ def set_scene(
         data = open_data(images)
         first_images(data)
         exam = None if evaluation is None else replace(open_data(evaluation), framing=data.framing)
-        remote = Victim(victim, f"service {name}", store, QUERY_BATCH)
+        remote = Victim(victim, f"service {_identity(victim)}", store, QUERY_BATCH)
         about = {"model": name, "data": data.source}
         return Scene(
             terms, *divide(data, exam, wanted, seed), remote, remote, None, pick_device(device or "auto"), None, about

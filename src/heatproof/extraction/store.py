@@ -31,6 +31,12 @@ class Store:
             rows = ((owner, key, _packed(arrays)) for key, arrays in entries)
             self._database.executemany("insert or replace into kept values (?, ?, ?)", rows)
 
+    def absorb(self, other: Path) -> None:
+        self._database.execute("attach ? as other", (str(other),))
+        with self._database:
+            self._database.execute("insert or ignore into kept select * from other.kept")
+        self._database.execute("detach other")
+
     def close(self) -> None:
         """A store that holds nothing leaves no file."""
         empty = self._database.execute("select 1 from kept limit 1").fetchone() is None

@@ -45,6 +45,10 @@ def verdict(results: dict[str, Any]) -> dict[str, Any]:
         f"{leak['control_agreement']:.1%}. The gain is {100 * leak['gain']:+.1f} points "
         f"(95% interval {low:+.1f} to {high:+.1f}{caveat})."
     )
+    if low <= 0 and not all(check["passed"] for check in results["checks"]):
+        return _words(
+            "inconclusive", "This run cannot tell whether the maps leak.", tried, happened, "Mend the failed checks."
+        )
     if low <= 0:
         advice = (
             f"This does not prove that there is none: up to {max(high, 0):.1f} points would go unseen, and a better "

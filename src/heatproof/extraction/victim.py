@@ -99,6 +99,8 @@ def _read_reply(reply: Any, images: Tensor) -> Arrays:
         raise InputError(
             f"For {len(images)} images the victim's answer has shape {tuple(first.shape)}, not N or N×classes."
         )
+    if first.ndim == 2 and not first.is_floating_point() and first.shape[1] > 1 and (first.sum(1) != 1).any():
+        raise InputError("The victim answered several whole numbers per image. Give one label, or scores as floats.")
     parts = _scores(first.float()) if first.ndim == 2 and first.shape[1] > 1 else _labels(first.flatten())
     if maps is not None:
         maps = maps[:, 0] if maps.ndim == 4 and maps.shape[1] == 1 else maps

@@ -69,8 +69,10 @@ def fine_tune(
     chosen, aim, method = get_defense(defense), choose("goal", goal, GOALS), get_explainer(explainer)
     attack = AttackSettings(recipe, eps, target=target, step_size=step_size, gamma=gamma, seed=seed)
     require_positive(eps=eps, attack_steps=attack_steps)
-    for name in lambdas or ():
+    for name, weight in (lambdas or {}).items():
         choose("loss weight", name, asdict(chosen.default.weights))
+        if not isinstance(weight, int | float) or weight < 0:
+            raise InputError(f"The loss weight {name} must be a number of 0 or more, not {weight!r}.")
     with isolated(seed):
         inputs = prepare(model, images, labels, device=device, limit=limit, seed=seed, split="train")
         data = inputs.data
@@ -116,7 +118,7 @@ def build_setup(
         raise InputError(f"{defense.name} needs a differentiable explainer, and {explainer.name} is not. Try trades.")
     target = make_target(attack.target, (probe.shape[2], probe.shape[3])).map.to(model.device)
     if explainer.kind == "custom":  # it may rely on the module's layers being as they were
-        learner = model.clone().requires_grad_(True)
+        learner = model.clone().thawed()
         return Setup(defense, recipe, learner, learner, model, explainer, GOALS[goal], attack, target)
     learner = trainable_copy(model, probe, closed_form=True)
     original, follower = frozen_copy(model, probe), frozen_copy(model, probe)

@@ -125,6 +125,10 @@ class Classifier(nn.Module):
         twin = copy.deepcopy(self, derived)  # weight_norm leaves tensors that deepcopy refuses
         return twin.float()
 
+    def thawed(self) -> Self:
+        """Ready to train. Layers that the user froze stay so, unless all were, as for inference."""
+        return self if any(weight.requires_grad for weight in self.parameters()) else self.requires_grad_(True)
+
     def on(self, device: torch.device) -> Self:
         """This model if it can be judged on `device` as it is, or else a copy that can."""
         tensors = [t for t in chain(self.parameters(), self.buffers()) if t.is_floating_point()]

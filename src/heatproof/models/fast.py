@@ -97,7 +97,7 @@ def frozen_copy(model: Classifier, images: Tensor, exact: bool = False) -> Class
 def trainable_copy(model: Classifier, images: Tensor, closed_form: bool) -> Classifier:
     """Has the original's parameters under their own names, so that its weights can be handed back."""
     changes: list[Change] = [_closed_form_head, _channels_last] if closed_form else [_channels_last]
-    return (_tune(model, images, changes, _bfloat16) or model.clone()).requires_grad_(True)
+    return (_tune(model, images, changes, _bfloat16) or model.clone()).thawed()
 
 
 def _tune(model: Classifier, images: Tensor, exact: list[Change], rounding: Change | None) -> Tuned | None:

@@ -10,16 +10,20 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+from torch import nn
 
 from heatproof.errors import InputError
 from heatproof.files import cache_folder, replacing, write_text
-from heatproof.models.classifier import Classifier
+from heatproof.models.classifier import as_classifier
 from heatproof.models.zoo import runs_user_code
 from heatproof.records import FORMAT
 
 
-def save(model: Classifier, path: str | os.PathLike) -> None:
+def save(model: nn.Module, path: str | os.PathLike) -> None:
     """Write a .safetensors file for `heatproof.load`, or for the module's own `load_state_dict`."""
+    if Path(path).suffix != ".safetensors" or Path(path).is_dir():
+        raise InputError(f"A model is saved to a file that ends in .safetensors, not to {path}.")
+    model = as_classifier(model)
     description = {
         "format": FORMAT,
         "architecture": model.architecture,

@@ -32,11 +32,11 @@ class Condition:
 def closing_reasons(conditions: list[Condition], results: dict[str, Any]) -> list[str]:
     """The conditions that hold, and whatever keeps the run from showing that they do not."""
     reasons = [reason for condition in conditions if (reason := condition.holds(results))]
-    if not conditions or "goals" not in results:
+    if not conditions:
         return reasons
     paths = [condition.path for condition in conditions]
     doubts = [f"the {c['name']} check failed" for c in results["checks"] if c["name"] in VOIDING and not c["passed"]]
-    if results["settings"]["transfer"] and any(not path.endswith("accuracy") for path in paths):
+    if results["settings"].get("transfer") and any(not path.endswith("accuracy") for path in paths):
         doubts.append("the maps were reached only by transfer")
     if "worst_case.robust_accuracy" in paths and all(GOALS[goal].prediction != "change" for goal in results["goals"]):
         doubts.append("no goal attacked the prediction")

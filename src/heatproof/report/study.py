@@ -31,7 +31,10 @@ TABLES = {
         "audit",
         [f"{name}_{distance}" for name in _MAP_FIGURES for distance in ("pcc", "ssim")],
     ),
-    "extraction": ("leak", ["agreement", "shuffled_agreement", "no_map_agreement", "gain", "closeness"]),
+    "extraction": (
+        "leak",
+        ["agreement", "shuffled_agreement", "no_map_agreement", "gain", "gain_low", "gain_high", "closeness"],
+    ),
 }
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", "–": "--"}
 

@@ -24,7 +24,7 @@ LABELS = {
     "no_map_agreement": "Without maps",
     "closeness": "PCC with the raw map",
 }
-_PERCENTAGES = ("accuracy", "rate", "agreement", "overlap", "gain")
+_PERCENTAGES = ("accuracy", "rate", "agreement", "overlap", "gain", "gain_low", "gain_high")
 
 
 @dataclass(frozen=True)

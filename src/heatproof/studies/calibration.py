@@ -61,9 +61,11 @@ def calibrate(folder: Path, label_files: list[Path]) -> dict[str, Any]:
     decided = share != 0.5
     close, distance = share[decided] > 0.5, np.array(list(distances.values()))[decided]
     if close.all() or not close.any():
-        raise InputError("The majority gave every map the same label, so there is no threshold to find.")
+        raise InputError("A threshold needs both maps that a majority called close and maps that it did not.")
     under = distance < THRESHOLDS[:, None]
     scores = np.sqrt(under[:, close].mean(1) * (~under[:, ~close]).mean(1))
+    if scores.max() <= 0.5:
+        raise InputError("No threshold from 0.02 to 0.2 separates these labels better than chance.")
     best = THRESHOLDS[scores == scores.max()]
     return {
         "tau": best[len(best) // 2],

@@ -1,6 +1,7 @@
 """Job results as a study's rows, with the published figure beside ours."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,11 @@ def study_record(jobs: list[Job], store: JobStore, results: dict[str, Any]) -> R
     pictures: dict[str, np.ndarray] = {}
     for job in jobs:
         found = store.results(job.key)
+        comparable = published if "cifar10" in re.findall(r"cifar\d+", job.model.data.lower().replace("-", "")) else []
         place = job.labels | {"seed": job.seed, "job": job.key}
         for row in {"audit": _audit_rows, "leak": _leak_rows}.get(job.kind, lambda _: ())(found):
             row = {"kind": job.kind} | place | row
-            rows.append(row | {"published": _published(job.settings | row, published)})
+            rows.append(row | {"published": _published(job.settings | row, comparable)})
         if job.kind == "harden":
             timings.append(place | found["run"]["time_spent"])
         elif job.kind.startswith("search"):

@@ -40,7 +40,7 @@ class Schedule:
             return [torch.optim.SGD(weights, self.lr, momentum=0.9, weight_decay=self.weight_decay, foreach=True)]
         filters = [w for w in weights if self.optimiser == "muon" and w.ndim == 4 and w[0, 0].numel() > 1]
         others = [w for w in weights if all(w is not each for each in filters)]
-        adam = torch.optim.AdamW(others, self.lr, weight_decay=self.weight_decay, foreach=True)
+        adam = torch.optim.AdamW([{"params": others}], self.lr, weight_decay=self.weight_decay, foreach=True)
         return [adam, FilterMuon(filters, self.lr * FilterMuon.RATE_RATIO)] if filters else [adam]
 
     def set_rate(self, optimisers: list[torch.optim.Optimizer], step: int, steps: int) -> None:
