@@ -68,7 +68,7 @@ def expected_loss(name, batch):
     h_original = hp.explain(original, clean).numpy()
     if name == "anchor":  # it attacks only the first image of four
         distillation = 2 * kl(probabilities(original, clean, 2), probabilities(model, clean, 2))
-        collapse = max(0, 0.85 - h.var(0).mean() / h_original.var(0).mean())
+        collapse = max(0, 0.78 - h.var(0).mean() / h_original.var(0).mean())
         per_image = 2 * ce_clean + distillation + 3 * distance(h, h_original)
         return per_image.mean() + 5 * distance(h[:1], h_attacked).item() + collapse
     ce_attacked = -np.log(q[rows, y])

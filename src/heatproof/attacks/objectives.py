@@ -44,6 +44,13 @@ def anticorrelation_loss(found: Explained, reference: Tensor) -> Tensor:
     return 0.2 * pcc(resize(found.evidence, found.size), reference)
 
 
+def _flooding_loss(evidence: Tensor, reference: Tensor) -> Tensor:
+    """For pixel-level maps, which a few spikes keep dark: brighten what was dark, relative to a soft maximum."""
+    evidence = evidence / evidence.detach().abs().amax((1, 2), keepdim=True).clamp_min(1e-30)
+    soft_maximum = evidence.pow(4).mean((1, 2), keepdim=True).clamp_min(1e-12).pow(1 / 4)
+    return (evidence / soft_maximum * (reference - 0.5)).mean((1, 2))
+
+
 class PaperLoss(Objective):
     """Table 2: (1 − γ)·L_pred + γ·L_expl, on the map of whichever class is predicted."""
 
@@ -121,6 +128,8 @@ class AdaptiveLoss(Objective):
         reference = self.problem.reference
         # Distance from the clean map only deepens whichever change came first, so a search opens with a direction.
         if self.problem.goal.explanation == "disrupt" and self.problem.settings.objective == "mse":
+            if self.opening == "anticorrelate" and found.evidence.shape[1:] == found.size:
+                return _flooding_loss(found.evidence, reference)
             if progress < self.WARM_UP and self.opening == "anticorrelate":
                 return anticorrelation_loss(found, reference)
             if progress < self.WARM_UP and self.opening == "invert":

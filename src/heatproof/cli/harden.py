@@ -24,7 +24,7 @@ def harden(
     epochs: o.Epochs = None,
     lr: o.Rate = None,
     attack_steps: Annotated[int | None, Option(help="Steps of the attack in training.")] = None,
-    lambdas: Annotated[str | None, Option(help="Loss weights, as prediction=1,fidelity=20,stability=30.")] = None,
+    lambdas: Annotated[str | None, Option(help="Loss weights, as fidelity=20,stability=36.")] = None,
     mirror: o.Mirror = None,
     test_data: Annotated[str | None, Option(help="For the audits. By default, some of --data is set aside.")] = None,
     audit_images: Annotated[int, Option(help="How many images the audits use.")] = 200,

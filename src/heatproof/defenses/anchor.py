@@ -16,7 +16,7 @@ from heatproof.metrics.maps import mse
 from heatproof.training.fit import Losses
 
 TEMPERATURE = 2
-KEPT_SPREAD = 0.85
+KEPT_SPREAD = 0.78
 ATTACKED_SHARE = 0.25
 """Many steps on a few images. A model learns to blunt a two-step attack and stays open to a long one."""
 RIVAL_SHARE, RIVAL_PULL = 0.7, 0.05

@@ -12,7 +12,7 @@ from heatproof.training.schedule import Schedule
 
 DEFAULT_DEFENSE = "anchor"
 FINE_TUNING = Schedule(epochs=5, lr=0.0012, batch_size=128, optimiser="muon", clip=2.0)
-ANCHORING = Schedule(epochs=4, lr=0.004, batch_size=64, clip=2.0)
+ANCHORING = Schedule(epochs=3.5, lr=0.004, batch_size=64, clip=2.0)
 GENTLE = replace(ANCHORING, epochs=2, lr=0.0005)
 
 # Table 9: the rate, λ_p, λ_e1 and λ_e2. A defense with one λ_e has it in both places.
@@ -67,7 +67,7 @@ DEFENSES = {
             "anchor",
             anchor.anchor,
             anchor.move_any_map,
-            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=20, stability=36), attack_steps=12, shift=True),
+            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=28, stability=13), attack_steps=12, shift=True),
             uses_maps=True,
             limits="It does not protect the prediction: an attacker can still change the class, and the map will then "
             "look much as before. Its maps show where the model looks, but are nearly the same for every "
@@ -77,7 +77,7 @@ DEFENSES = {
             "pgd-at",
             adversarial.pgd_at,
             against_label,
-            Recipe(replace(FINE_TUNING, epochs=9), eps_share=0.8),
+            Recipe(replace(FINE_TUNING, epochs=8), eps_share=0.8),
             _published_vanilla(0.01, 0, 2e-4),
             uses_clean_pass=False,
             limits=_COSTS_ACCURACY,
@@ -94,7 +94,7 @@ DEFENSES = {
             "mart",
             adversarial.mart,
             against_label,
-            Recipe(replace(FINE_TUNING, epochs=5), Weights(prediction=1), eps_share=0.8),
+            Recipe(replace(FINE_TUNING, epochs=4), Weights(prediction=1), eps_share=0.8),
             _published_vanilla(0.01, 5, 3.5e-3),
             limits=_COSTS_ACCURACY,
         ),
