@@ -38,6 +38,8 @@ def verdict(results: dict[str, Any]) -> dict[str, Any]:
         advice = f"The share of unreliable maps may be as high as {high:.0%}. Audit more images."
     else:
         level, headline = "resisted", "The heat maps resisted these attacks."
+        if results["worst_case"]["robust_accuracy"] < results["clean"]["accuracy"] / 4:
+            headline = "The heat maps resisted these attacks, but the predictions did not."
         advice = (
             "This is evidence, not proof: a stronger attack, a larger ε or another explainer may do more. "
             "Keep it so with --fail-if in CI."
@@ -99,4 +101,6 @@ def _happened(results: dict[str, Any]) -> str:
         parts.append(f"Accuracy went from {results['clean']['accuracy']:.1%} to {worst['robust_accuracy']:.1%}.")
     else:
         parts.append("The prediction was not attacked in its own right.")
+    if (results["clean"]["runner_up_pcc"] or 0) > 0.9:
+        parts.append("The two likeliest classes get nearly the same map, so it does not say why one of them won.")
     return " ".join(parts)

@@ -17,7 +17,7 @@ LABELS = {
     "fidelity": "Fid",
     "deviation": "Dev",
     "top_k_overlap": "Top-10% overlap",
-    "runner_up_pcc": "PCC with the runner-up class's map",
+    "runner_up_pcc": "PCC with runner-up's map",
     "faithfulness": "Deletion faithfulness",
     "constant_map_fidelity": "Fid of one constant map",
     "shuffled_agreement": "With shuffled maps",
