@@ -4,6 +4,7 @@ python benchmarks/defenses.py runs/anchor anchor --images 1000
 """
 
 import argparse
+import json
 from pathlib import Path
 
 from common import FOLDER, cifar10, print_row, resnet20
@@ -17,7 +18,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("defense")
     parser.add_argument("--epochs", type=float)
-    parser.add_argument("--stability", type=float, help="λ_e2")
+    parser.add_argument("--lambdas", type=json.loads)
     parser.add_argument("--images", type=int, default=1000)
     parser.add_argument("--goals")
     parser.add_argument("--recipe", default="auto", help="of the audit")
@@ -25,7 +26,7 @@ def main():
     given = parser.parse_args()
     path = given.folder / "model.safetensors"
     if not path.exists():
-        options = {"epochs": given.epochs, "lambdas": given.stability and {"stability": given.stability}}
+        options = {"epochs": given.epochs, "lambdas": given.lambdas}
         trained = fine_tune(
             resnet20(), FOLDER / "cifar10-train.npz", None, given.defense, workdir=given.folder, **options
         )

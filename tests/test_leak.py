@@ -46,7 +46,7 @@ def test_every_method_learns_within_its_budget(model, example):
     ).to_dict()
     for name, figures in found["methods"].items():
         assert figures["queries"] == 320
-        assert figures["agreement"] > 0.2, name
+        assert figures["agreement"] > (0.25 if name == "prada" else 0.5), name
         assert (figures["shuffled_agreement"] is not None) == METHODS[name].uses_maps
     joint = found["methods"]["joint"]
     control = max(joint["shuffled_agreement"], joint["no_map_agreement"])

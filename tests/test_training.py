@@ -11,6 +11,7 @@ from heatproof.attacks.goals import GOALS
 from heatproof.data.sources import open_data
 from heatproof.defenses.table import DEFENSES
 from heatproof.models.architectures import SmallCNN
+from heatproof.runtime import isolated
 from heatproof.training.fit import fit
 from heatproof.training.schedule import Schedule
 
@@ -114,6 +115,16 @@ def test_train_takes_every_kind_of_architecture(cli, example, name):
     )
     assert hp.explain("t/model.safetensors", "d.npz").shape == (12, 64, 64)
     assert results("t")["settings"]["classes"] == 3
+
+
+def test_an_inner_autocast_sees_updated_weights():
+    layer, outputs = torch.nn.Linear(1, 1), []
+    with isolated():
+        for _ in range(2):
+            with torch.autocast("cpu"):
+                outputs.append(layer(torch.ones(1, 1)).item())
+            layer.weight.data += 1
+    assert outputs[1] == pytest.approx(outputs[0] + 1, abs=0.05)
 
 
 def test_keep_best_ends_on_the_best_epoch_by_validation():

@@ -30,7 +30,8 @@ def isolated(seed: int = 0) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.random.fork_rng(gpus))
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        # An autocast inside this one would otherwise keep its first copy of the weights through all of training.
+        stack.enter_context(torch.autocast("cpu", enabled=False, cache_enabled=False))
         if gpus:
             stack.enter_context(torch.autocast("cuda", enabled=False))
             # Without this, float32 convolutions run in TF32.

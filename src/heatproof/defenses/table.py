@@ -67,7 +67,7 @@ DEFENSES = {
             "anchor",
             anchor.anchor,
             anchor.move_any_map,
-            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=28, stability=13), attack_steps=12, shift=True),
+            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=24, stability=20), attack_steps=12, shift=True),
             uses_maps=True,
             limits="It does not protect the prediction: an attacker can still change the class, and the map will then "
             "look much as before. Its maps show where the model looks, but are nearly the same for every "
@@ -94,7 +94,7 @@ DEFENSES = {
             "mart",
             adversarial.mart,
             against_label,
-            Recipe(replace(FINE_TUNING, epochs=4), Weights(prediction=1), eps_share=0.8),
+            Recipe(replace(FINE_TUNING, epochs=3.5), Weights(prediction=1), eps_share=0.8),
             _published_vanilla(0.01, 5, 3.5e-3),
             limits=_COSTS_ACCURACY,
         ),
