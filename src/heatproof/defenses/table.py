@@ -94,7 +94,7 @@ DEFENSES = {
             "mart",
             adversarial.mart,
             against_label,
-            Recipe(replace(FINE_TUNING, epochs=3.5), Weights(prediction=1), eps_share=0.8),
+            Recipe(replace(FINE_TUNING, epochs=3), Weights(prediction=1), eps_share=0.8),
             _published_vanilla(0.01, 5, 3.5e-3),
             limits=_COSTS_ACCURACY,
         ),
