@@ -27,4 +27,6 @@ if __name__ == "__main__":
     print_row("Model", "Clean", "Fid", "Spread kept")
     for folder in sys.argv[1:]:
         accuracy, maps = accuracy_and_maps(hp.load(f"{folder}/model.safetensors"))
-        print_row(folder, accuracy, mse(maps, original).mean().item(), (maps.var(0).mean() / original.var(0).mean()).item())
+        print_row(
+            folder, accuracy, mse(maps, original).mean().item(), (maps.var(0).mean() / original.var(0).mean()).item()
+        )

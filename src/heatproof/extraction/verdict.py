@@ -51,8 +51,8 @@ def verdict(results: dict[str, Any]) -> dict[str, Any]:
         )
     if low <= 0:
         advice = (
-            f"This does not prove that there is none: up to {max(high, 0):.1f} points would go unseen, and a better "
-            "adversary may gain more. More seeds and evaluation images narrow the interval. The answers alone "
+            "This does not prove that there is none: a better adversary may gain what this one did not. "
+            "More seeds and evaluation images narrow the interval. The answers alone "
             f"already give a copy that agrees on {leak['control_agreement']:.1%}, so limit queries in any case."
         )
         return _words("neutral", "No leak was shown.", tried, happened, advice)
