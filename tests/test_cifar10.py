@@ -65,5 +65,9 @@ def test_auto_forges_the_undefended_model(resnet, cifar):
     assert found["goals"]["pp-untargeted"]["vulnerability"] > 0.33
 
 
+def test_masks_are_not_blank_where_the_model_is_sure(resnet, cifar):
+    assert hp.explain(resnet, cifar.read(slice(6)), "mask").amax((1, 2)).min() == 1
+
+
 def test_forgotten_normalisation_fails_a_check(resnet, cifar):
     assert "accuracy" in failed_checks(hp.audit(resnet.module, cifar, goals="po", limit=128).to_dict())

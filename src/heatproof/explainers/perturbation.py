@@ -57,9 +57,11 @@ def mask(model: Classifier, images: Tensor, classes: Tensor | None, _: bool, sam
     optimiser = torch.optim.Adam([removed], lr=0.1)
     for _step in range(samples):
         with torch.enable_grad():
-            probability = _probabilities(model, images.lerp(blurred, resize(removed, size)[:, None])[None], classes)[0]
+            scores = model(images.lerp(blurred, resize(removed, size)[:, None]))
+            # -log(1 - p): p itself has no gradient while the model is sure, and the mask would shrink to nothing.
+            remaining = scores.logsumexp(1) - scores.scatter(1, classes[:, None], -torch.inf).logsumexp(1)
             roughness = sum(removed.diff(dim=axis).abs().pow(3).mean((1, 2)) for axis in (1, 2))
-            loss = probability + removed.mean((1, 2)) + roughness
+            loss = remaining + removed.mean((1, 2)) + roughness
             (removed.grad,) = torch.autograd.grad(loss.sum(), removed)
         optimiser.step()
         removed.detach().clamp_(0, 1)
