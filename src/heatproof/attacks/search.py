@@ -12,7 +12,6 @@ from heatproof.attacks.objectives import Surrogate
 from heatproof.attacks.problem import Candidates, Problem
 from heatproof.attacks.rules import Rule
 from heatproof.attacks.targets import Target
-from heatproof.errors import InputError
 from heatproof.explainers.base import Explainer
 from heatproof.explainers.table import EXPLAINERS, is_differentiable
 from heatproof.models.batching import fitting_batch_size
@@ -41,7 +40,7 @@ class Arena:
             # A user's function may hold on to parts of the real module.
             surrogates.append(Surrogate(model if explainer.kind == "custom" else fast, explainer))
         if explainer.kind in ("perturbation", "custom"):
-            names = ["gradcam", "gradient"] if _has_layer(model, probe) else ["gradient"]
+            names = ["gradcam", "gradient"] if model.has_layer(probe) else ["gradient"]
             surrogates += [Surrogate(fast, EXPLAINERS[name]) for name in names]
         batch_size = batch_size or min(
             fitting_batch_size(model, probe, lambda x, s=s: Surrogate(model, s.explainer)(x, None, 0))  # type: ignore[misc]
@@ -105,10 +104,3 @@ class Search:
                 self.offer(found, rows)
             else:
                 self.best = self.best.replaced(rows, found)
-
-
-def _has_layer(model: Classifier, probe: Tensor) -> bool:
-    try:
-        return bool(model.explained_layer(probe))
-    except InputError:
-        return False

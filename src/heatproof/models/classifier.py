@@ -110,6 +110,12 @@ class Classifier(nn.Module):
                 self._layers[key] = find_layer(self.module, self._run, images[:1], self.layer)
         return self._layers[key]
 
+    def has_layer(self, images: Tensor) -> bool:
+        try:
+            return bool(self.explained_layer(images))
+        except InputError:
+            return False
+
     @contextmanager
     def learning(self, enabled: bool = True) -> Iterator[None]:
         """Let dropout and BatchNorm train. Only for copies that heatproof owns."""

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from heatproof.errors import InputError
 from heatproof.models.classifier import Classifier, Tap, at_least_float32
 from heatproof.models.layers import watching
 from heatproof.models.outputs import two_sided
@@ -103,9 +102,7 @@ def trainable_copy(model: Classifier, images: Tensor, closed_form: bool) -> Clas
 def _tune(model: Classifier, images: Tensor, exact: list[Change], rounding: Change | None) -> Tuned | None:
     """The exact changes are checked in float32 first, where bfloat16's tolerance cannot hide a mistake."""
     probe = images[:2]
-    with_layer = False
-    with suppress(InputError):
-        with_layer = bool(model.explained_layer(probe))
+    with_layer = model.has_layer(probe)
     expected = _behaviour(model, probe, with_layer)
 
     def attempt(changes: list[Change]) -> Tuned | None:
