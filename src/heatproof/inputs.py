@@ -69,7 +69,9 @@ def prepare(
     seed: int = 0,
     split: str = "test",
     labelled: bool = True,
+    read_ahead: bool = True,
 ) -> Inputs:
+    """With `read_ahead`, a bad image is found now and not hours into the work."""
     classifier = ready(model, device)
     data = open_data(images, labels, split).sample(limit, seed)
     if not labelled:
@@ -78,7 +80,7 @@ def prepare(
     if classifier.classes and len(classifier.classes) != count:
         raise InputError(f"The model has {count} classes, but {len(classifier.classes)} class names were given.")
     data = match_labels(data, classifier.classes, count)
-    for _ in data.batches(max(1, 2**20 // probe[0].numel())):
+    for _ in data.batches(max(1, 2**21 // probe[0].numel()), device=None) if read_ahead else ():
         pass  # reading an image checks it
     return Inputs(classifier, data, probe, data.classes or tuple(map(str, range(count))))
 

@@ -5,7 +5,7 @@ import random
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from heatproof import __version__
 from heatproof.errors import InputError
 
+T = TypeVar("T")
 Progress = Callable[[str, float], None]
 """Told what is being done, and the fraction of it that is finished."""
 
@@ -32,7 +33,7 @@ def isolated(seed: int = 0) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(gpus))
         # An autocast inside this one would otherwise keep its first copy of the weights through all of training.
         stack.enter_context(torch.autocast("cpu", enabled=False, cache_enabled=False))
-        if gpus:
+        if torch.cuda.is_available():
             stack.enter_context(torch.autocast("cuda", enabled=False))
             # Without this, float32 convolutions run in TF32.
             stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
@@ -56,10 +57,28 @@ def seeded(*key: object) -> torch.Generator:
 
 
 def uniform_per_image(images: Tensor, *key: object) -> Tensor:
-    """Noise in [-1, 1], drawn from each image's own pixels so that batching cannot change it."""
-    pixels = images.detach().cpu().contiguous().numpy()
-    draws = [torch.rand(image.shape, generator=seeded(zlib.crc32(image.data), *key)) for image in pixels]
-    return torch.stack(draws).to(images) * 2 - 1
+    """Noise in [-1, 1], from a hash of each image's own pixels, so that neither batching nor the device changes it."""
+    bits = images.detach().float().flatten(1).contiguous().view(torch.int32)
+    draws = torch.randint(-(2**31), 2**31, (3, bits.shape[1]), generator=seeded(*key), dtype=torch.int32)
+    weights, factors, offsets = send(draws | 1, images.device)
+    # Products wrap around and only carry upward, so the sign and exponent are mixed downward first.
+    hashes = ((bits ^ (bits >> 16)) * weights).sum(1, keepdim=True, dtype=torch.int32)
+    return (hashes * factors).add_(offsets).to(images.dtype).div_(2**31).view(images.shape)
+
+
+def send(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Move a tensor without waiting for the GPU to finish what it has queued."""
+    return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
+
+
+def in_halves(work: Callable[[slice], T], count: int, first: int = 0) -> list[T]:
+    """`work` on `count` rows at once, or on ever smaller parts if the GPU runs out of memory."""
+    try:
+        return [work(slice(first, first + count))]
+    except torch.OutOfMemoryError as error:
+        if count == 1:
+            raise InputError("The GPU has too little free memory for even one image. Use --device cpu.") from error
+    return in_halves(work, count // 2, first) + in_halves(work, count - count // 2, first + count // 2)
 
 
 def pick_device(name: str | torch.device) -> torch.device:

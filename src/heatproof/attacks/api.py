@@ -81,6 +81,6 @@ def build_arena(
 def campaigns(inputs: Inputs, arena: Arena, settings: AttackSettings) -> Iterator[tuple[Tensor, Campaign]]:
     data, device = inputs.data, inputs.model.device
     aim = None if settings.target_class is None else inputs.class_number(settings.target_class)
-    for rows, images in data.batches(arena.batch_size * BATCHES_PER_CAMPAIGN):
+    for rows, images in data.batches(arena.batch_size * BATCHES_PER_CAMPAIGN, device):
         labels = None if data.labels is None else data.labels[rows].to(device)
-        yield rows, Campaign(arena, settings, images.to(device), labels, aim)
+        yield rows, Campaign(arena, settings, images, labels, aim)

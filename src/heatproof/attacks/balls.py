@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -15,9 +16,9 @@ class PerImage:
 
     def __getitem__(self, rows: Any) -> Self:
         part = copy.copy(self)
-        vars(part).update(
-            {key: value[rows] for key, value in vars(self).items() if isinstance(value, Tensor | PerImage)}
-        )
+        for key, value in vars(self).items():
+            if isinstance(value, PerImage) or (isinstance(value, Tensor) and value.ndim):
+                setattr(part, key, value[rows])
         return part
 
 
@@ -28,9 +29,16 @@ def per_pixel(values: Tensor) -> Tensor:
 class Ball(PerImage, ABC):
     """Within ε of the clean images and inside [0, 1]."""
 
-    def __init__(self, centre: Tensor, eps: float) -> None:
+    def __init__(self, centre: Tensor, eps: float | Tensor) -> None:
         self.centre, self.eps = centre, eps
-        self.on_grid = on_8_bit_grid(centre)
+
+    @cached_property
+    def on_grid(self) -> Tensor:
+        return on_8_bit_grid(self.centre)
+
+    @cached_property
+    def _all_on_grid(self) -> bool:
+        return bool(self.on_grid.all())
 
     @abstractmethod
     def project(self, images: Tensor) -> Tensor: ...
@@ -45,7 +53,7 @@ class Ball(PerImage, ABC):
     def snap(self, images: Tensor) -> Tensor:
         """Move 8-bit images back onto their grid without leaving the ball."""
         rounded = self._rounded(images)
-        return rounded if self.on_grid.all() else torch.where(per_pixel(self.on_grid), rounded, images)
+        return rounded if self._all_on_grid else torch.where(per_pixel(self.on_grid), rounded, images)
 
     def around(self, noise: Tensor, radius: float = 1.0) -> Tensor:
         """A random point, from uniform noise in [-1, 1]."""
@@ -53,10 +61,10 @@ class Ball(PerImage, ABC):
 
 
 class LInfinity(Ball):
-    def __init__(self, centre: Tensor, eps: float, whole_levels: bool = True) -> None:
+    def __init__(self, centre: Tensor, eps: float | Tensor, whole_levels: bool = True) -> None:
         """An 8-bit image that must stay one can use only the whole levels of ε."""
         super().__init__(centre, eps)
-        reach = per_pixel(torch.where(self.on_grid & whole_levels, int(eps * 255 + 1e-4) / 255, eps))
+        reach = per_pixel(torch.where(self.on_grid, int(eps * 255 + 1e-4) / 255, eps)) if whole_levels else eps
         self.low, self.high = (centre - reach).clamp_min(0), (centre + reach).clamp_max(1)
 
     def project(self, images: Tensor) -> Tensor:

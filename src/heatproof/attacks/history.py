@@ -1,6 +1,7 @@
 """How each image's search went, step by step."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from heatproof.attacks.problem import MISSED
@@ -20,13 +21,15 @@ class History:
         self.borrowed = torch.minimum(self.borrowed, costs.cpu())
 
     def record(self, rows: Tensor, costs: Tensor) -> None:
+        """Append a round's N×steps costs, which are NaN once an image has finished."""
         rows, costs = rows.cpu(), costs.cpu()
+        first, taken = self.steps[rows], (~costs.isnan()).sum(1)
         if self.best_so_far:
-            costs = torch.minimum(costs, self.costs[rows, self.steps[rows]])
-        self.steps[rows] += 1
-        if self.steps.max() == self.costs.shape[1]:
-            self.costs = torch.cat([self.costs, torch.zeros_like(self.costs)], dim=1)
-        self.costs[rows, self.steps[rows]] = costs
+            costs = torch.minimum(costs.nan_to_num(torch.inf).cummin(1).values, self.costs[rows, first][:, None])
+        columns = first[:, None] + 1 + torch.arange(costs.shape[1])
+        self.costs = F.pad(self.costs, (0, max(0, int(columns.max()) + 1 - self.costs.shape[1])))
+        self.costs[rows[:, None], columns] = costs
+        self.steps[rows] += taken
 
     def curves(self) -> tuple[Tensor, Tensor]:
         """N×steps: whether the prediction was as wanted, and the size of the map term."""

@@ -18,7 +18,7 @@ class Rule(PerImage, ABC):
 class FixedSteps(Rule):
     """Madry et al.'s PGD."""
 
-    def __init__(self, size: float) -> None:
+    def __init__(self, size: float | Tensor) -> None:
         self.size = size
 
     def __call__(self, ball: Ball, images: Tensor, gradient: Tensor, loss: Tensor, step: int, steps: int) -> Tensor:
@@ -47,8 +47,8 @@ class AnnealedAdam(Rule):
         if not isinstance(ball, LInfinity):
             return ball.project(images - rate * 0.6 * ball.steepest(direction))
         self.power.mul_(self.MEMORY).addcmul_(gradient, gradient, value=1 - self.MEMORY)
-        rate *= math.sqrt(1 - self.MEMORY ** (step + 1)) / (1 - self.MOMENTUM ** (step + 1))
-        return ball.project(images.addcdiv(direction, self.power.sqrt().add_(1e-8), value=-rate))
+        rate = rate * (math.sqrt(1 - self.MEMORY ** (step + 1)) / (1 - self.MOMENTUM ** (step + 1)))
+        return ball.project(images.addcdiv(direction.mul_(-rate), self.power.sqrt().add_(1e-8)))
 
 
 class APGD(Rule):
@@ -78,7 +78,7 @@ class APGD(Rule):
         return ahead
 
     def _begin(self, ball: Ball, images: Tensor, gradient: Tensor, loss: Tensor, steps: int) -> None:
-        self.size = torch.full_like(loss, 2 * ball.eps)
+        self.size = torch.ones_like(loss) * (2 * ball.eps)
         self.best, self.best_gradient = images, gradient
         self.last_loss = self.best_loss = self.best_at_checkpoint = loss
         self.falls, self.halved = torch.zeros_like(loss), torch.ones_like(loss, dtype=torch.bool)

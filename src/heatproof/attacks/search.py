@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from heatproof.explainers.base import Explainer
 from heatproof.explainers.table import EXPLAINERS, is_differentiable
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
-from heatproof.models.fast import frozen_copy
+from heatproof.models.fast import Tuned, frozen_copy
+from heatproof.runtime import in_halves
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Arena:
     ) -> "Arena":
         explainer(model, probe)
         fast = frozen_copy(model, probe) if tuned else model
+        if isinstance(fast, Tuned) and explainer.kind == "cam":
+            fast.record_passes()
         surrogates = []
         if is_differentiable(explainer, model, probe):
             # A user's function may hold on to parts of the real module.
@@ -78,7 +82,7 @@ class Search:
     def offer(self, found: Candidates, rows: Tensor | None = None) -> None:
         """Keep whichever of these images serve the goal better than those held."""
         rows = torch.arange(len(found.images), device=found.images.device) if rows is None else rows
-        better = self.problem[rows].cost(found.predictions, found.maps) < self.costs[rows]
+        better = (self.problem[rows].cost(found.predictions, found.maps) < self.costs[rows]).nonzero()[:, 0]
         self.best = self.best.replaced(rows[better], found[better])
 
     def run(
@@ -90,16 +94,16 @@ class Search:
         start: Callable[[Problem, Tensor], Tensor],
     ) -> None:
         """One round on the `chosen` images. `objective` and `start` get a batch's problem and its rows."""
-        for rows in filter(len, chosen.nonzero()[:, 0].split(self.arena.batch_size)):
-            part = self.problem[rows]
 
-            def observe(local: Tensor, costs: Tensor, rows: Tensor = rows) -> None:
-                self.history.record(rows[local], costs)
-
+        def attack(rows: Tensor) -> Tensor:
+            part, observe = self.problem[rows], partial(self.history.record, rows)
             images = descend(
                 objective(part, rows), rule(), part.ball, start(part, rows), steps, self.keep_best, observe
             )
-            found = self.arena.judge(part.ball.snap(part.ball.project(images)))
+            return part.ball.snap(part.ball.project(images))
+
+        for rows in filter(len, chosen.nonzero()[:, 0].split(self.arena.batch_size)):
+            found = self.arena.judge(torch.cat(in_halves(lambda at, rows=rows: attack(rows[at]), len(rows))))  # type: ignore[misc]
             if self.keep_best or len(self.arena.surrogates) > 1:
                 self.offer(found, rows)
             else:

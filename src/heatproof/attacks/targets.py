@@ -28,7 +28,7 @@ def make_target(target: str | Path | Tensor, size: tuple[int, int], tau: float |
     if isinstance(target, str) and target in THRESHOLDS:
         return Target(target, _drawn(target, size), tau or THRESHOLDS[target])
     if isinstance(target, Tensor):
-        name, picture = "custom", to_pixels(target).reshape(1, -1, *target.shape[-2:])
+        name, picture = "custom", to_pixels(target).cpu().reshape(1, -1, *target.shape[-2:])
     elif Path(target).is_file():
         name, picture = Path(target).name, decode(Path(target))
     else:

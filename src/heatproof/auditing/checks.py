@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from heatproof.attacks.goals import GOALS
-from heatproof.attacks.loop import input_gradient
+from heatproof.attacks.loop import loss_gradient
 from heatproof.attacks.objectives import logit_scale, margin
 from heatproof.attacks.problem import RECIPES, AttackSettings
 from heatproof.attacks.search import Arena
@@ -40,7 +40,7 @@ def resolution_check(arena: Arena, images: Tensor) -> Check:
     for _ in range(30):
         distance = mse(to_maps(values, target.shape[1:]), target).sum()
         nearest = min(nearest, distance.item())
-        slope = input_gradient(distance, values)
+        slope = loss_gradient(distance, values)
         values = (values - 0.02 * slope.sign()).detach().requires_grad_()
     where = f"A {grid[0]}×{grid[1]} map"
     return check(
@@ -87,7 +87,7 @@ def _gradients(arena: Arena, images: Tensor) -> Check:
     watched = images.clone().requires_grad_()
     logits = arena.model(watched)
     classes = logits.argmax(1)
-    gradient = input_gradient(margin(logits, classes), watched)
+    gradient = loss_gradient(margin(logits, classes), watched)
     with torch.no_grad():
         steps = gradient.sign(), uniform_per_image(images, "check").sign()
         followed, random = (margin(arena.model((images + step / 255).clamp(0, 1)), classes) for step in steps)

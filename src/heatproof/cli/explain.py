@@ -43,7 +43,9 @@ def explain(
     ):
         classifier, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
         limit = EXAMPLE_IMAGES if limit is None and data is None else limit
-        inputs = prepare(classifier, source, device=device, limit=limit, seed=seed, labelled=False)
+        inputs = prepare(
+            classifier, source, device=device, limit=limit, seed=seed, labelled=False, read_ahead=method.is_slow
+        )
         wanted = None if target_class is None else inputs.class_number(target_class)
         record = write_explanations(inputs, method, wanted, folder, progress)
         write_files(record, folder)

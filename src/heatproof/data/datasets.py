@@ -28,7 +28,7 @@ def from_dataset(source: Any) -> ImageSet:
     else:
         read, count, labels = _indexed(loader)
     data = ImageSet(lambda at, framing: framing.apply(read(at)), torch.arange(count), source=type(dataset).__name__)
-    data = labelled(data, labels)
+    data = labelled(replace(data, steady=False), labels)
     while isinstance(dataset, Subset | ConcatDataset):
         parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
         if len({tuple(getattr(part, "classes", ())) for part in parts}) > 1:
@@ -94,4 +94,4 @@ def _unpack(batch: Any) -> Batch:
     images, labels = _fields(batch)
     if images.ndim != 4:
         raise InputError(f"The data set must give C×H×W images, but a batch is shaped {tuple(images.shape)}.")
-    return to_pixels(images), labels.cpu().numpy().copy() if isinstance(labels, Tensor) else labels
+    return to_pixels(images).cpu(), labels.cpu().numpy().copy() if isinstance(labels, Tensor) else labels

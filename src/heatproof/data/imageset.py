@@ -60,6 +60,8 @@ class ImageSet:
     framing: Framing = Framing()
     resizable: bool = False
     """Pictures from disk are fitted to the model; a caller's own tensors are not."""
+    steady: bool = True
+    """Every read gives the same pixels."""
 
     def __post_init__(self) -> None:
         if not len(self):
@@ -70,13 +72,14 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.positions)
 
-    def read(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        return self.fetch(self.positions[rows].tolist(), self.framing)
+    def read(self, rows: Tensor | slice = slice(None), device: torch.device | str | None = "cpu") -> Tensor:
+        """None leaves the images on the device that holds them."""
+        return self.fetch(self.positions[rows].tolist(), self.framing).to(device)
 
-    def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, size: int, device: torch.device | str | None = "cpu") -> Iterator[tuple[Tensor, Tensor]]:
         """Yield row numbers and their images."""
         for rows in torch.arange(len(self)).split(size):
-            yield rows, self.read(rows)
+            yield rows, self.read(rows, device)
 
     def name(self, row: int) -> str:
         position = int(self.positions[row])

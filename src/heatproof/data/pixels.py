@@ -1,5 +1,6 @@
 """Arrays of any usual type to checked pixels in [0, 1], and back to files."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,14 @@ def as_tensor(array: Any) -> Tensor:
 
 
 def to_pixels(array: Any) -> Tensor:
-    images = as_tensor(array)
+    """A private copy. A tensor stays on its device."""
+    images = array.detach() if isinstance(array, Tensor) else as_tensor(array)
     if images.dtype in (torch.uint8, torch.uint16):
-        return (images.float() / torch.iinfo(images.dtype).max).contiguous()
+        return images.to(torch.float32, memory_format=torch.contiguous_format).div_(torch.iinfo(images.dtype).max)
     images = images.float()
-    if not images.isfinite().all():
+    low, high = torch.stack(images.aminmax()).tolist()
+    if not math.isfinite(low + high):
         raise InputError("The images hold NaN or infinite pixels. Remove or repair those images.")
-    low, high = images.min().item(), images.max().item()
     if low < -ROUNDING_SLACK or high > 1 + ROUNDING_SLACK:
         mend = (
             "Divide them by 255, or store them as uint8."

@@ -46,6 +46,7 @@ def against_goal(batch: Batch) -> Tensor:
 
 def pgd(batch: Batch, objective: Objective, paper_step: float = 2 / 255, start: Tensor | None = None) -> Tensor:
     recipe = batch.setup.recipe
+    size: float | Tensor
     if recipe.published:
         size = batch.setup.attack.step_size or paper_step
     else:

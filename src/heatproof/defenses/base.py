@@ -91,15 +91,15 @@ class Batch:
     setup: Setup
     images: Tensor
     labels: Tensor
-    progress: float = 1.0
+    progress: float | Tensor = 1.0
     classes: tuple[Tensor, Tensor] | None = None
     """Whose maps the clean and attacked passes show, if an adversary fixes that. Otherwise the predictions'."""
 
     @property
-    def eps(self) -> float:
+    def eps(self) -> float | Tensor:
         """Grown over the first fifth of a default run: the full ε at once wipes out pretrained features."""
-        recipe = self.setup.recipe
-        return self.setup.attack.eps * (1 if recipe.published else min(recipe.eps_share, 0.3 + 3.5 * self.progress))
+        recipe, eps = self.setup.recipe, self.setup.attack.eps
+        return eps if recipe.published else eps * torch.as_tensor(0.3 + 3.5 * self.progress).clamp_max(recipe.eps_share)
 
     @property
     def surrogate(self) -> Surrogate:
@@ -114,7 +114,7 @@ class Batch:
         started = time.perf_counter()
         with self.smoothing():
             images = self.setup.defense.adversary(self).detach()
-        self.setup.log.seconds["attacks"] += time.perf_counter() - started
+        self.setup.log.attacking += time.perf_counter() - started
         return images
 
     @cached_property

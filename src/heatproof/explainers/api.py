@@ -27,7 +27,7 @@ def explain(
     """N×H×W maps in [0, 1] for `classes` (one for all, or one per image), or else for the predictions."""
     with isolated():
         explainer = get_explainer(method, **options)
-        inputs = prepare(model, images, device=device, labelled=False)
+        inputs = prepare(model, images, device=device, labelled=False, read_ahead=explainer.is_slow)
         home = images.device if isinstance(images, Tensor) else "cpu"
         maps = torch.cat([found.maps.to(home) for _, _, found in explain_batches(inputs, explainer, classes)])
     if len(maps) > 1 and not maps.any():
@@ -41,9 +41,9 @@ def explain_batches(
     """Yield row numbers, images and their explanations."""
     wanted = None if classes is None else _checked_classes(classes, inputs)
     model, size = explaining_copy(inputs, explainer)
-    for rows, images in inputs.data.batches(size):
+    for rows, images in inputs.data.batches(size, model.device):
         chosen = None if wanted is None else wanted[rows].to(model.device)
-        yield rows, images, explainer(model, images.to(model.device), chosen)
+        yield rows, images, explainer(model, images, chosen)
 
 
 def explaining_copy(inputs: Inputs, explainer: Explainer | None) -> tuple[Classifier, int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from heatproof.models.classifier import Classifier
+from heatproof.runtime import in_halves
 
 PIXELS_PER_PASS = 2**17
 
@@ -35,6 +36,10 @@ class Explainer:
     kind: Literal["cam", "gradient", "perturbation", "custom"]
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_slow(self) -> bool:
+        return self.kind == "custom" or "samples" in self.options
+
     def __call__(
         self, model: Classifier, images: Tensor, classes: Tensor | None = None, differentiable: bool = False
     ) -> Explained:
@@ -43,7 +48,12 @@ class Explainer:
             with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
                 logits, evidence = self.compute(model, images, classes, True, **self.options)
         else:
-            logits, evidence = (part.detach() for part in self.compute(model, images, classes, False, **self.options))
+
+            def plainly(rows: slice) -> list[Tensor]:
+                wanted = None if classes is None else classes[rows]
+                return [part.detach() for part in self.compute(model, images[rows], wanted, False, **self.options)]
+
+            logits, evidence = map(torch.cat, zip(*in_halves(plainly, len(images))))
         return Explained(logits, evidence, tuple(images.shape[2:]))
 
 
@@ -63,12 +73,15 @@ def to_maps(evidence: Tensor, size: tuple[int, ...]) -> Tensor:
 def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     if maps.shape[1:] == size:
         return maps
-    # Bilinear upsampling is one matrix per axis, and several times faster so than through `interpolate`.
-    rows, columns = (
-        F.interpolate(torch.eye(old, dtype=maps.dtype, device=maps.device)[None], new, mode="linear")[0]
-        for old, new in zip(maps.shape[1:], size)
-    )
+    rows, columns = (_upsampling(old, new, maps.dtype, maps.device) for old, new in zip(maps.shape[1:], size))
     return rows.T @ (maps @ columns)
+
+
+@cache
+@torch.inference_mode(False)
+def _upsampling(old: int, new: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Bilinear upsampling is one matrix per axis, and several times faster so than through `interpolate`."""
+    return F.interpolate(torch.eye(old, dtype=dtype, device=device)[None], new, mode="linear")[0]
 
 
 def copies_per_pass(images: Tensor) -> int:

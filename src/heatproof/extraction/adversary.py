@@ -1,6 +1,7 @@
 """What the adversary holds: images, an oracle, and the lessons bought from it."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -42,6 +43,9 @@ class Lessons:
     def joined(self, *others: "Lessons") -> "Lessons":
         columns = zip(*(vars(each).values() for each in (self, *others)))
         return Lessons(*(None if parts[0] is None else torch.cat(parts) for parts in columns))  # type: ignore[arg-type]
+
+    def each(self, change: Callable[[Tensor], Tensor]) -> "Lessons":
+        return Lessons(*(None if part is None else change(part) for part in vars(self).values()))  # type: ignore[arg-type]
 
     def digest(self) -> bytes:
         parts = [b"-" if part is None else part.contiguous().numpy().tobytes() for part in vars(self).values()]

@@ -39,13 +39,18 @@ class Training:
         self,
         network: nn.Module,
         lessons: Lessons,
-        losses: Callable[[Tensor], Losses],
+        losses: Callable[[Lessons, Tensor], Losses],
         schedule: Schedule,
         epochs: float | None,
     ) -> None:
         network.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         schedule = schedule.stretched(len(lessons.images), FEWEST_STEPS, MOST_EPOCHS).overridden(epochs=epochs)
-        fit(network, len(lessons.images), lambda rows, _: losses(rows), schedule, seed=self.seed)
+        held = lessons.each(lambda part: part.to(self.device))
+
+        def on_rows(rows: Tensor, _: Tensor) -> Losses:
+            return losses(held.each(lambda part: part[rows]), rows)
+
+        fit(network, len(held.images), on_rows, schedule, seed=self.seed)
         network.eval()
 
 
@@ -70,7 +75,7 @@ def single_encoder(lessons: Lessons, how: Training) -> Substitute:
 
 def double_encoder(lessons: Lessons, how: Training) -> Substitute:
     """DET: that encoder beside one that has learnt to reproduce the images."""
-    branches = [_map_encoder(lessons, how), _pretrained_encoder(lessons, lessons.images, how)]
+    branches = [_map_encoder(lessons, how), _pretrained_encoder(lessons, lambda some: some.images, how)]
     return _taught(classifier_on(branches, 2 * WIDTH, how.classes), lessons, how)
 
 
@@ -85,8 +90,8 @@ def milli(lessons: Lessons, how: Training) -> Substitute:
     """After Milli et al. 2019: make the substitute's own explanation equal the served one."""
     network = classifier_on([encoder(lessons.images)], WIDTH, how.classes)
 
-    def losses(rows: Tensor) -> Losses:
-        images, labels = lessons.images[rows].to(how.device), lessons.labels[rows].to(how.device)
+    def losses(batch: Lessons, _: Tensor) -> Losses:
+        images, labels = batch.images, batch.labels
         if how.explainer == "gradient":
             with SmoothReLUs(10):
                 logits, slope = input_gradient(network, images, labels, True)
@@ -94,10 +99,9 @@ def milli(lessons: Lessons, how: Training) -> Substitute:
         else:
             dense = network.dense(images)
             logits, evidence = dense.mean((2, 3)), _of_class(dense, labels).relu()
-        terms = {"answer": _answer_loss(logits, lessons, rows)}
-        if lessons.maps is not None:
-            served = lessons.maps[rows].to(how.device)
-            terms["map"] = MILLI_MAP_WEIGHT * mse(to_maps(evidence, served.shape[1:]), served).mean()
+        terms = {"answer": _answer_loss(logits, batch)}
+        if batch.maps is not None:
+            terms["map"] = MILLI_MAP_WEIGHT * mse(to_maps(evidence, batch.maps.shape[1:]), batch.maps).mean()
         return terms
 
     how.fit(network, lessons, losses, PAPER_SCHEDULE, how.epochs)
@@ -111,22 +115,30 @@ def joint(lessons: Lessons, how: Training) -> Substitute:
     """
     network = Substitute(deep_encoder(lessons.images), 96, how.classes)
     channels, mirror = lessons.images.shape[1], may_mirror(lessons.images)
-    stacks = lessons.images if lessons.maps is None else torch.cat([lessons.images, lessons.maps[:, None]], dim=1)
-    stacks = stacks.to(how.device)
+    skill = torch.zeros((), device=how.device)
 
-    def losses(rows: Tensor) -> Losses:
-        moved, labels = shift_and_mirror(stacks[rows], mirror, reach=0.1), lessons.labels[rows].to(how.device)
+    def losses(batch: Lessons, rows: Tensor) -> Losses:
+        stacks = batch.images if batch.maps is None else torch.cat([batch.images, batch.maps[:, None]], dim=1)
+        moved = shift_and_mirror(stacks, mirror, reach=0.1)
         dense = network.dense(moved[:, :channels])
-        terms = {"answer": _answer_loss(dense.mean((2, 3)), lessons, rows, smoothing=0.1)}
+        terms = {"answer": _answer_loss(dense.mean((2, 3)), batch, smoothing=0.1)}
         # Without maps every place counts alike, so that the control has all but the maps' content.
         heat = torch.ones_like(dense[:, 0])
-        if lessons.maps is not None:
-            heat = F.adaptive_avg_pool2d(moved[:, channels], (dense.shape[2], dense.shape[3]))
-            terms["map"] = JOINT_MAP_WEIGHT * (1 - pcc(_of_class(dense, labels), heat)).mean()
-        surprise = -_of_class(dense.log_softmax(1), labels)
+        if batch.maps is not None:
+            served = F.adaptive_avg_pool2d(moved[:, channels], (dense.shape[2], dense.shape[3]))
+            own = _of_class(dense, batch.labels)
+            likeness = pcc(own, served)
+            spared = (rows % 8 == 0).float()
+            excess = ((likeness - pcc(own, served.roll(1, 0))).detach() * spared).sum() / spared.sum().clamp_min(1)
+            skill.lerp_(excess, 0.05)
+            trust = (skill / 0.2).clamp(0, 1) * (1 - spared)
+            heat = heat.lerp(served / served.mean().clamp_min(1e-6), trust[:, None, None])
+            terms["map"] = JOINT_MAP_WEIGHT * (trust * (1 - likeness)).mean()
+        surprise = -_of_class(dense.log_softmax(1), batch.labels)
         return terms | {"region": JOINT_REGION_WEIGHT * (surprise * heat).sum() / heat.sum().clamp_min(1e-6)}
 
     how.fit(network, lessons, losses, JOINT_SCHEDULE, how.epochs)
+    network.skill = skill
     return network
 
 
@@ -172,8 +184,8 @@ def examine(network: Substitute, images: Tensor, device: torch.device) -> tuple[
 
 
 def _taught(network: Substitute, lessons: Lessons, how: Training) -> Substitute:
-    def losses(rows: Tensor) -> Losses:
-        return {"answer": _answer_loss(network(lessons.images[rows].to(how.device)), lessons, rows)}
+    def losses(batch: Lessons, _: Tensor) -> Losses:
+        return {"answer": _answer_loss(network(batch.images), batch)}
 
     how.fit(network, lessons, losses, PAPER_SCHEDULE, how.epochs)
     return network
@@ -181,24 +193,23 @@ def _taught(network: Substitute, lessons: Lessons, how: Training) -> Substitute:
 
 def _map_encoder(lessons: Lessons, how: Training) -> nn.Module:
     """The control without maps pretrains just as long, on the grey images."""
-    targets = lessons.images.mean(1) if lessons.maps is None else lessons.maps
-    return _pretrained_encoder(lessons, targets[:, None], how)
+    return _pretrained_encoder(lessons, lambda x: (x.images.mean(1) if x.maps is None else x.maps)[:, None], how)
 
 
-def _pretrained_encoder(lessons: Lessons, targets: Tensor, how: Training) -> nn.Module:
-    network = Autoencoder(lessons.images, targets.shape[1])
+def _pretrained_encoder(lessons: Lessons, target: Callable[[Lessons], Tensor], how: Training) -> nn.Module:
+    network = Autoencoder(lessons.images, target(lessons).shape[1])
 
-    def losses(rows: Tensor) -> Losses:
-        return {"picture": F.mse_loss(network(lessons.images[rows].to(how.device)), targets[rows].to(how.device))}
+    def losses(batch: Lessons, _: Tensor) -> Losses:
+        return {"picture": F.mse_loss(network(batch.images), target(batch))}
 
     how.fit(network, lessons, losses, PAPER_SCHEDULE, how.pretrain_epochs)
     return network.encoder
 
 
-def _answer_loss(logits: Tensor, lessons: Lessons, rows: Tensor, smoothing: float = 0) -> Tensor:
+def _answer_loss(logits: Tensor, lessons: Lessons, smoothing: float = 0) -> Tensor:
     answers = lessons.labels if lessons.scores is None else lessons.scores
-    return F.cross_entropy(logits, answers[rows].to(logits.device), label_smoothing=smoothing)
+    return F.cross_entropy(logits, answers, label_smoothing=smoothing)
 
 
 def _of_class(dense: Tensor, classes: Tensor) -> Tensor:
-    return dense[torch.arange(len(dense)), classes]
+    return dense.take_along_dim(classes[:, None, None, None], 1)[:, 0]

@@ -12,7 +12,7 @@ from heatproof.attacks.goals import GOALS
 from heatproof.attacks.problem import RECIPES, AttackSettings
 from heatproof.attacks.targets import make_target
 from heatproof.defenses.base import Batch, Defense, Recipe, Setup
-from heatproof.defenses.table import DEFAULT_DEFENSE, get_defense
+from heatproof.defenses.table import DEFAULT_DEFENSE, DEFENSES, get_defense
 from heatproof.errors import InputError, choose, require_positive
 from heatproof.explainers.base import Explainer
 from heatproof.explainers.table import Method, get_explainer, is_differentiable
@@ -21,10 +21,10 @@ from heatproof.models.classifier import Classifier
 from heatproof.models.fast import Tuned, frozen_copy, trainable_copy
 from heatproof.records import Record
 from heatproof.runtime import Progress, isolated, machine_facts, silent
-from heatproof.training.augment import may_mirror
+from heatproof.training.augment import SHIFT, may_mirror, shift_and_mirror
 from heatproof.training.evaluate import predict
 from heatproof.training.fit import Losses
-from heatproof.training.train import Trained, fit_classifier, training_batch, within_memory
+from heatproof.training.train import Trained, fit_classifier, within_memory
 
 TUNED_FOR_PARAMETERS = 300_000
 """The default rates suit a ResNet-20. Larger networks get them divided by the square root of their excess."""
@@ -95,15 +95,26 @@ def fine_tune(
         settings |= {"attack_steps": plan.attack_steps, "softplus": plan.softplus, "mirror": mirror, "seed": seed}
         settings |= {"target": os.path.basename(target) if isinstance(target, str | os.PathLike) else "custom"}
 
-        def losses(rows: Tensor, done: float) -> Losses:
+        def losses(pixels: Tensor, targets: Tensor, done: Tensor) -> Losses:
             if isinstance(setup.attacked_model, Tuned) and setup.attacked_model is not setup.model:
                 setup.attacked_model.follow(setup.model)
-            return chosen.loss(
-                Batch(setup, *training_batch(data, rows, mirror, setup.model.device, plan.shift), done), plan.weights
-            )
+            moved = shift_and_mirror(pixels, mirror, SHIFT * plan.shift)
+            return chosen.loss(Batch(setup, moved, targets, done), plan.weights)
 
+        parts = chosen.loss, chosen.adversary
+        built_in = method.kind != "custom" and parts in [(each.loss, each.adversary) for each in DEFENSES.values()]
         result, log = fit_classifier(
-            inputs, setup.model, data, validation, losses, plan.schedule, settings, workdir, setup.log, progress
+            inputs,
+            setup.model,
+            data,
+            validation,
+            losses,
+            plan.schedule,
+            settings,
+            workdir,
+            setup.log,
+            progress,
+            built_in,
         )
     run = machine_facts(result.device) | {"seconds": time.perf_counter() - started, "time_spent": log.seconds}
     results = {"kind": "fine-tune", "settings": settings, "limits": chosen.limits, "epochs": log.epochs, "run": run}

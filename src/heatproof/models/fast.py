@@ -6,9 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from heatproof.graphs import RecordedPass
 from heatproof.models.classifier import Classifier, Tap, at_least_float32
 from heatproof.models.layers import watching
 from heatproof.models.outputs import two_sided
@@ -27,6 +29,7 @@ class Tuned(Classifier):
         self.speedups: list[str] = []
         self._head: str | None = None
         self._folded: dict[str, str] = {}
+        self._recorded: RecordedPass | None = None
         self._channels_last = self._bfloat16 = False
 
     def forward(self, images: Tensor) -> Tensor:
@@ -37,22 +40,32 @@ class Tuned(Classifier):
             return super().tap(images, differentiable)
         layer, head = self.explained_layer(images), self.module.get_submodule(self._head)
         assert isinstance(head, nn.Linear)
+        with torch.set_grad_enabled(differentiable):
+            activations = (self._recorded or self._activations)(images)
+            logits = two_sided(F.linear(activations.mean((2, 3)), head.weight, head.bias))
+            rows = two_sided(head.weight.T).T / (layer.grid[0] * layer.grid[1])
+        return Tap(logits, activations, lambda classes: F.embedding(classes, rows)[..., None, None])
+
+    def record_passes(self) -> None:
+        """For a search that differentiates each pass once, before the next."""
+        if self._head and self.device.type == "cuda":
+            self._recorded = RecordedPass(self._activations)
+            self.speedups.append("CUDA graphs")
+
+    def _activations(self, images: Tensor) -> Tensor:
+        layer = self.explained_layer(images)
         outputs: list[Tensor] = []
 
         def capture(_: nn.Module, __: Any, output: Tensor) -> Tensor:
             outputs.append(output.relu() if layer.rectified else output)
             return output.clone() if layer.rectified else output  # the module's own ReLU may be in place
 
-        hook = self.module.get_submodule(layer.name).register_forward_hook(capture)
-        with hook, torch.set_grad_enabled(differentiable):
+        with self.module.get_submodule(layer.name).register_forward_hook(capture):
             self._run(images)
-            if outputs[-1].requires_grad:  # pooling's gradient would pass its own layout down every shortcut
-                like = outputs[-1].detach()
-                outputs[-1].register_hook(lambda gradient: torch.empty_like(like).copy_(gradient))
-            activations = at_least_float32(layer.as_grid(outputs[-1]))
-            logits = two_sided(nn.functional.linear(activations.mean((2, 3)), head.weight, head.bias))
-            rows = two_sided(head.weight.T).T / (layer.grid[0] * layer.grid[1])
-        return Tap(logits, activations, lambda classes: rows[classes][..., None, None])
+        if outputs[-1].requires_grad:  # pooling's gradient would pass its own layout down every shortcut
+            like = outputs[-1].detach()
+            outputs[-1].register_hook(lambda gradient: torch.empty_like(like).copy_(gradient))
+        return at_least_float32(layer.as_grid(outputs[-1]))
 
     @property
     def head(self) -> nn.Linear | None:

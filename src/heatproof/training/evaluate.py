@@ -10,8 +10,8 @@ from heatproof.data.imageset import ImageSet
 
 @torch.no_grad()
 def predict(model: Callable[[Tensor], Tensor], data: ImageSet, device: torch.device) -> Tensor:
-    size = max(1, min(128, 2**21 // data.read(slice(1)).numel()))
-    return torch.cat([model(images.to(device)).argmax(1).cpu() for _, images in data.batches(size)])
+    size = max(1, min(128, 2**21 // data.read(slice(1)).numel())) * (8 if device.type == "cuda" else 1)
+    return torch.cat([model(images).argmax(1) for _, images in data.batches(size, device)]).cpu()
 
 
 def accuracy(model: Callable[[Tensor], Tensor], data: ImageSet, device: torch.device) -> float:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,14 @@ from torch import Tensor, nn
 
 from heatproof.errors import InputError
 from heatproof.files import replacing
-from heatproof.runtime import Progress, reseed, seeded, silent
+from heatproof.graphs import RecordedStep, own_stream
+from heatproof.runtime import Progress, reseed, seeded, send, silent
 from heatproof.training.schedule import Schedule
 
 Losses = dict[str, Tensor]
 CHECKPOINT_SECONDS = 30
+STEPS_BETWEEN_LOOKS = {False: 4, True: 100}
+"""At the loss, the clock and the progress bar, by whether a look has to wait for a GPU."""
 
 
 class Diverged(InputError):
@@ -29,8 +32,9 @@ class Log:
     step: int = 0
     epochs: list[dict[str, float]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: {"attacks": 0.0, "training": 0.0, "other": 0.0})
-    """A loss function that runs attacks adds their time here."""
     sums: dict[str, float] = field(default_factory=dict)
+    attacking: float = 0.0
+    """A loss function that runs attacks adds their time here, for the present step."""
 
 
 @dataclass(frozen=True)
@@ -43,46 +47,47 @@ class Checkpoint:
 def fit(
     module: nn.Module,
     count: int,
-    losses: Callable[[Tensor, float], Losses],
+    losses: Callable[..., Losses],
     schedule: Schedule,
     *,
+    fetch: Callable[[Tensor], tuple[Tensor, ...]] = lambda rows: (rows,),
+    repeatable: bool = True,
     seed: int = 0,
     validate: Callable[[], float] | None = None,
     checkpoint: Checkpoint | None = None,
     log: Log | None = None,
     progress: Progress = silent,
 ) -> Log:
-    """Lower the sum of `losses(rows, progress)` over `count` rows. A resumed run ends as an unbroken one would."""
-    log = log or Log()
-    optimisers = schedule.optimisers(module)
+    """Lower the sum of `losses(*fetch(rows), progress)` over `count` rows. A resumed run ends as an unbroken one would.
+
+    `repeatable` says that `losses` keeps no state outside tensors, so that a GPU may replay a recording of it.
+    """
+    log, device = log or Log(), next(module.parameters()).device
+    step = _Step(module, losses, schedule, log, repeatable)
     per_epoch = max(1, round(count / schedule.batch_size))
     steps = max(1, round(per_epoch * schedule.epochs))
-    best = _resume(checkpoint, module, optimisers, log)
+    best = _resume(checkpoint, module, step.optimisers, log)
     good, saved_at = _snapshot(module), time.perf_counter()
-    batches: tuple[Tensor, ...] = ()
-    while log.step < steps:
-        epoch, position = divmod(log.step, per_epoch)
-        progress(f"epoch {epoch + 1} of {math.ceil(schedule.epochs)}", log.step / steps)
-        if position == 0 or not batches:
+    with own_stream(device):
+        while log.step < steps:
+            epoch, position = divmod(log.step, per_epoch)
+            progress(f"epoch {epoch + 1} of {math.ceil(schedule.epochs)}", log.step / steps)
             batches = torch.randperm(count, generator=seeded(seed, epoch)).tensor_split(per_epoch)
-        reseed(seed, log.step)
-        started, attacking = time.perf_counter(), log.seconds["attacks"]
-        schedule.set_rate(optimisers, log.step, steps)
-        terms = losses(batches[position], log.step / steps)
-        if not _take_step(module, optimisers, terms, schedule.clip):
-            module.load_state_dict(good)
-            raise Diverged(f"Training diverged in epoch {epoch + 1}: the loss is not finite. Lower the rate (--lr).")
-        log.sums = {name: log.sums.get(name, 0) + term.item() for name, term in terms.items()}
-        log.step += 1
-        trained = time.perf_counter()
-        log.seconds["training"] += trained - started - (log.seconds["attacks"] - attacking)
-        epoch_over = log.step % per_epoch == 0 or log.step == steps
-        if epoch_over and _close_epoch(log, position + 1, validate) and schedule.keep_best:
-            best = _snapshot(module)
-        if (epoch_over or trained - saved_at > CHECKPOINT_SECONDS) and _is_finite(module):
-            good, saved_at = _snapshot(module), trained
-            _save(checkpoint, good, optimisers, log, best)
-        log.seconds["other"] += time.perf_counter() - trained
+            stretch = batches[position : position + min(STEPS_BETWEEN_LOOKS[device.type == "cuda"], steps - log.step)]
+            if not step.take((fetch(rows) for rows in stretch), steps, seed):
+                module.load_state_dict(good)
+                raise Diverged(
+                    f"Training diverged in epoch {epoch + 1}: the loss is not finite. Lower the rate (--lr)."
+                )
+            trained = time.perf_counter()
+            epoch_over = log.step % per_epoch == 0 or log.step == steps
+            if epoch_over and _close_epoch(log, position + len(stretch), validate) and schedule.keep_best:
+                best = _snapshot(module)
+            if (epoch_over or trained - saved_at > CHECKPOINT_SECONDS) and _is_finite(module):
+                good, saved_at = _snapshot(module), trained
+                _save(checkpoint, good, step.optimisers, log, best)
+            log.seconds["other"] += time.perf_counter() - trained
+    module.zero_grad()
     if not _is_finite(module):
         module.load_state_dict(good)
         raise Diverged("Training diverged in its last step. Lower the rate (--lr).")
@@ -91,16 +96,48 @@ def fit(
     return log
 
 
-def _take_step(module: nn.Module, optimisers: list[torch.optim.Optimizer], terms: Losses, clip: float) -> bool:
-    loss = torch.stack(list(terms.values())).sum()
-    weights = [weight for weight in module.parameters() if weight.requires_grad]
-    module.zero_grad()
-    loss.backward(inputs=weights)
-    if not (loss + nn.utils.clip_grad_norm_(weights, clip, foreach=True)).isfinite():
-        return False
-    for optimiser in optimisers:
-        optimiser.step()
-    return True
+class _Step:
+    def __init__(
+        self, module: nn.Module, losses: Callable[..., Losses], schedule: Schedule, log: Log, repeatable: bool
+    ) -> None:
+        self.optimisers = schedule.optimisers(module)
+        self._weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self._losses, self._schedule, self._log = losses, schedule, log
+        self._recorded = RecordedStep() if repeatable else None
+        self._names: list[str] = []
+        self._attack_share = 0.0
+
+    def take(self, batches: Iterable[tuple[Tensor, ...]], steps: int, seed: int) -> bool:
+        """Train on each batch, and say whether all stayed finite. Only the end waits for a GPU."""
+        log, device, started = self._log, self._weights[0].device, time.perf_counter()
+        values = []
+        reseed(seed, log.step)  # a data set may augment as it is read
+        for batch in batches:
+            self._schedule.set_rate(self.optimisers, log.step, steps)
+            inputs = *(send(each, device) for each in batch), torch.full((), log.step / steps, device=device)
+            values.append(self._recorded(self._run, inputs) if self._recorded else self._run(*inputs))
+            log.step += 1
+            reseed(seed, log.step)
+        *sums, gradient_size = torch.stack(values).sum(0).tolist()
+        log.sums = {name: log.sums.get(name, 0) + total for name, total in zip(self._names, sums)}
+        spent = time.perf_counter() - started
+        log.seconds["attacks"] += spent * self._attack_share
+        log.seconds["training"] += spent * (1 - self._attack_share)
+        return math.isfinite(sum(sums) + gradient_size)
+
+    def _run(self, *inputs: Tensor) -> Tensor:
+        """The loss terms, and the size of their gradient."""
+        started, self._log.attacking = time.perf_counter(), 0.0
+        terms = self._losses(*inputs)
+        self._names, values = list(terms), torch.stack(list(terms.values()))
+        for weight in self._weights:
+            weight.grad = None
+        values.sum().backward(inputs=self._weights)
+        size = nn.utils.clip_grad_norm_(self._weights, self._schedule.clip, foreach=True)
+        for optimiser in self.optimisers:
+            optimiser.step()
+        self._attack_share = self._log.attacking / (time.perf_counter() - started)
+        return torch.cat([values.detach(), size[None].to(values)])
 
 
 def _close_epoch(log: Log, steps: int, validate: Callable[[], float] | None) -> bool:
@@ -118,7 +155,7 @@ def _snapshot(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _is_finite(module: nn.Module) -> bool:
-    return all(tensor.isfinite().all() for tensor in module.state_dict().values())
+    return bool(torch.stack([tensor.isfinite().all() for tensor in module.state_dict().values()]).all())
 
 
 def _save(
@@ -145,6 +182,6 @@ def _resume(checkpoint: Checkpoint | None, module: nn.Module, optimisers: list[t
         )
     module.load_state_dict(state["weights"])
     for optimiser, stored in zip(optimisers, state["optimisers"]):
-        optimiser.load_state_dict(stored)
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": stored["state"]})  # the device may differ
     vars(log).update(state["log"])
     return state["best"]

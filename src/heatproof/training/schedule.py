@@ -1,11 +1,12 @@
 """Optimisers and their learning rates."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from heatproof.errors import require_positive
 
@@ -36,12 +37,19 @@ class Schedule:
 
     def optimisers(self, module: nn.Module) -> list[torch.optim.Optimizer]:
         weights = [weight for weight in module.parameters() if weight.requires_grad]
+        on_gpu = any(weight.is_cuda for weight in weights)
+        options: dict[str, Any] = {"weight_decay": self.weight_decay, "fused" if on_gpu else "foreach": True}
+
+        def group(members: list[nn.Parameter]) -> list[dict[str, Any]]:
+            """A recorded step can follow only a rate that lives on the GPU."""
+            return [{"params": members} | ({"lr": torch.zeros((), device=weights[0].device)} if on_gpu else {})]
+
         if self.optimiser == "sgd":
-            return [torch.optim.SGD(weights, self.lr, momentum=0.9, weight_decay=self.weight_decay, foreach=True)]
+            return [torch.optim.SGD(group(weights), self.lr, momentum=0.9, **options)]
         filters = [w for w in weights if self.optimiser == "muon" and w.ndim == 4 and w[0, 0].numel() > 1]
         others = [w for w in weights if all(w is not each for each in filters)]
-        adam = torch.optim.AdamW([{"params": others}], self.lr, weight_decay=self.weight_decay, foreach=True)
-        return [adam, FilterMuon(filters, self.lr * FilterMuon.RATE_RATIO)] if filters else [adam]
+        adam = torch.optim.AdamW(group(others), self.lr, capturable=on_gpu, **options)
+        return [adam, FilterMuon(group(filters), self.lr * FilterMuon.RATE_RATIO)] if filters else [adam]
 
     def set_rate(self, optimisers: list[torch.optim.Optimizer], step: int, steps: int) -> None:
         if self.drops is None:
@@ -49,8 +57,8 @@ class Schedule:
         else:
             factor = 0.1 ** sum(step / steps >= drop for drop in self.drops)
         for optimiser in optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = optimiser.defaults["lr"] * factor
+            (group,), rate = optimiser.param_groups, optimiser.defaults["lr"] * factor
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
 
 class FilterMuon(torch.optim.Optimizer):
@@ -59,23 +67,43 @@ class FilterMuon(torch.optim.Optimizer):
     RATE_RATIO, MOMENTUM = 25, 0.8
     NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
-    def __init__(self, filters: list[nn.Parameter], lr: float) -> None:
-        super().__init__(filters, {"lr": lr})
+    def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
+        super().__init__(groups, {"lr": lr})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        a, b, c = self.NEWTON_SCHULZ
         (group,) = self.param_groups
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
-            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-            velocity.mul_(self.MOMENTUM).add_(weight.grad)
-            update = weight.grad.add(velocity, alpha=self.MOMENTUM).flatten(1)
-            update = update / (update.norm() + 1e-7)
-            for _ in range(3):  # toward the nearest orthogonal matrix
-                gram = update @ update.T
-                update = torch.addmm(update, torch.addmm(gram, gram, gram, beta=b, alpha=c), update, beta=a)
-            # BatchNorm ignores a filter's scale, so holding it fixed keeps the rate meaningful.
-            step = group["lr"] * weight.norm() / len(weight) ** 0.5
-            norm = weight.norm()
-            weight.sub_(update.view(weight.shape) * step)
-            weight.mul_(norm / weight.norm().clamp_min(1e-12))
+        by_shape = defaultdict(list)
+        for weight in group["params"]:
+            if weight.grad is not None:
+                by_shape[weight.shape].append(weight)
+                if not self.state[weight]:
+                    self.state[weight]["velocity"] = torch.zeros_like(weight)
+        for weights in by_shape.values():
+            self._step_together(weights, group["lr"])
+
+    def _step_together(self, weights: list[Any], rate: float | Tensor) -> None:
+        a, b, c = self.NEWTON_SCHULZ
+        gradients, velocities = [w.grad for w in weights], [self.state[w]["velocity"] for w in weights]
+        torch._foreach_mul_(velocities, self.MOMENTUM)
+        torch._foreach_add_(velocities, gradients)
+        update = _as_matrices(torch._foreach_add(gradients, velocities, alpha=self.MOMENTUM))
+        update = update / (_norms(update) + 1e-7)
+        for _ in range(3):  # toward the nearest orthogonal matrix
+            gram = update @ update.mT
+            update = torch.baddbmm(update, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), update, beta=a)
+        # BatchNorm ignores a filter's scale, so holding it fixed keeps the rate meaningful.
+        before = _as_matrices(weights)
+        size = _norms(before)
+        after = before - update * (size * (rate / before.shape[1] ** 0.5))
+        after = after * (size / _norms(after).clamp_min(1e-12))
+        torch._foreach_copy_(weights, after.view(len(weights), *weights[0].movedim(1, 3).shape).movedim(4, 2).unbind())
+
+
+def _as_matrices(filters: Any) -> Tensor:
+    """With the input channels last, as they lie in memory."""
+    return torch.stack([each.movedim(1, 3) for each in filters]).flatten(2)
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,8 @@ from heatproof.models.loading import CHECKPOINT_SUFFIXES, adjusted, load
 from heatproof.models.saving import save
 from heatproof.models.zoo import HUBS, build
 from heatproof.records import Record
-from heatproof.runtime import Progress, isolated, machine_facts, silent
-from heatproof.training.augment import may_mirror, shift_and_mirror
+from heatproof.runtime import Progress, isolated, machine_facts, send, silent
+from heatproof.training.augment import SHIFT, may_mirror, shift_and_mirror
 from heatproof.training.evaluate import accuracy
 from heatproof.training.fit import Checkpoint, Diverged, Log, Losses, fit
 from heatproof.training.schedule import Schedule
@@ -77,10 +78,9 @@ def run_training(
         mirror = may_mirror(inputs.probe) if mirror is None else mirror
         settings = inputs.describe() | {"recipe": recipe, "seed": seed, "mirror": mirror} | asdict(schedule)
 
-        def losses(rows: Tensor, _: float) -> Losses:
-            pixels, targets = training_batch(data, rows, mirror, learner.device)
+        def losses(pixels: Tensor, targets: Tensor, _: Tensor) -> Losses:
             with learner.learning():
-                return {"cross_entropy": F.cross_entropy(learner(pixels), targets)}
+                return {"cross_entropy": F.cross_entropy(learner(shift_and_mirror(pixels, mirror, SHIFT)), targets)}
 
         result, log = fit_classifier(
             inputs, learner, data, validation, losses, schedule, settings, workdir, Log(), progress
@@ -103,6 +103,7 @@ def fit_classifier(
     workdir: str | os.PathLike | None,
     log: Log,
     progress: Progress,
+    repeatable: bool = True,
 ) -> tuple[Classifier, Log]:
     """Train `learner`, and hand its weights back in a plain copy of the user's module."""
     key = repr(settings) + data.fingerprint() if workdir else ""
@@ -120,12 +121,18 @@ def fit_classifier(
             len(data),
             losses,
             schedule,
+            fetch=_fetcher(data, learner.device),
+            repeatable=repeatable,
             seed=settings["seed"],
             validate=lambda: accuracy(learner, validation, learner.device),
             checkpoint=checkpoint,
             log=log,
             progress=progress,
         )
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"The GPU has too little free memory for batches of {schedule.batch_size}. Lower --batch-size."
+        ) from error
     except Diverged as error:
         if not checkpoint:
             raise
@@ -135,11 +142,15 @@ def fit_classifier(
     return plain(), log
 
 
-def training_batch(
-    data: ImageSet, rows: Tensor, mirror: bool, device: torch.device, shift: bool = True
-) -> tuple[Tensor, Tensor]:
-    assert data.labels is not None
-    return shift_and_mirror(data.read(rows).to(device), mirror, shift / 16), data.labels[rows].to(device)
+def _fetcher(data: ImageSet, device: torch.device) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """Rows to images and labels. Arrays stay on a GPU that has room; a Dataset may augment, so it is read anew."""
+    labels = data.labels
+    assert labels is not None
+    room = torch.cuda.get_device_properties(device).total_memory // 8 if device.type == "cuda" else 0
+    if not data.steady or len(data) * data.read(slice(1)).nbytes > room:
+        return lambda rows: (data.read(rows), labels[rows])
+    images = torch.cat([part for _, part in data.batches(1024, device)])
+    return lambda rows: (images[send(rows, device)], labels[rows])
 
 
 def within_memory(schedule: Schedule, inputs: Inputs) -> Schedule:
