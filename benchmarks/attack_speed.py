@@ -1,45 +1,65 @@
-"""Default `auto` beside the paper's 500 steps in a plain loop: time and strength, on correctly classified images.
+"""`auto` beside the paper's 500 steps in a plain loop, and one attack step beside the hardware's matrix rate."""
 
-python benchmarks/attack_speed.py [IMAGES] [DEVICE]
-"""
-
-import sys
+from functools import partial
 
 import torch
-from common import cifar10, print_row, resnet20, timed
+from common import cifar10, fastest, print_row, resnet20, timed
 from plain_loop import SQUARE, logits_and_maps, paper_attack
 
 import heatproof as hp
 from heatproof.attacks.goals import GOALS
+from heatproof.runtime import has_fast_bfloat16
+
+LADDER = (8, 12, 16, 20, 24, 28, 32, 40, 48)
+FLOP_PER_STEP = 164e6
+"""A ResNet-20's forward pass and input gradient, for one image."""
 
 
-def strength(model, images, labels, attacked, goal):
-    with torch.no_grad():
-        clean, (logits, maps) = logits_and_maps(model, images)[1], logits_and_maps(model, attacked)
-    distance = (maps - (SQUARE.to(maps) if goal.explanation == "match" else clean)).square().mean()
-    return f"{(logits.argmax(1) == labels).float().mean():.2f}, {distance:.5f}"
-
-
-def main(count="64", device="cpu"):
+def to_equal_strength(count, device):
+    """`auto` gets the fewest steps that match the plain loop on both the prediction and the map."""
     torch.manual_seed(0)
     model = resnet20().to(device).requires_grad_(False)
-    images, labels = (part.to(device) for part in cifar10(2 * int(count)))
-    correct = (model(images).argmax(1) == labels).nonzero()[: int(count), 0]
+    images, labels = (part.to(device) for part in cifar10(2 * count))
+    correct = (model(images).argmax(1) == labels).nonzero()[:count, 0]
     images, labels = images[correct], labels[correct]
     paper_attack(model, images, labels, "ep", steps=2)
     hp.attack(model, images, labels, steps=2)
-    print_row("Goal", "Plain: accuracy, For or Vul", "auto", "Plain, s", "auto, s", "Ratio")
-    totals = torch.zeros(2)
+    print_row("Goal", "Plain: met, map", "s", "Default: met, map", "s", "Ratio", "Equal at steps", "s", "Ratio")
     for name, goal in GOALS.items():
-        if goal.explanation != "ignore":
-            theirs, slow = timed(lambda name=name: paper_attack(model, images, labels, name))
-            ours, fast = timed(lambda name=name: hp.attack(model, images, labels, name).images)
-            totals += torch.tensor([slow, fast])
-            print_row(
-                name, *(strength(model, images, labels, x, goal) for x in (theirs, ours)), slow, fast, slow / fast
-            )
-    print_row("all", "", "", *totals.tolist(), float(totals[0] / totals[1]))
+        if goal.explanation == "ignore":
+            continue
+        strength = partial(_strength, model, images, labels, goal)
+        attacked, slow = timed(partial(paper_attack, model, images, labels, name))
+        found, default = timed(partial(hp.attack, model, images, labels, name))
+        theirs, equal = strength(attacked), ("none", "", "")
+        for steps in LADDER:
+            short, seconds = timed(partial(hp.attack, model, images, labels, name, steps=steps))
+            if all(ours >= other for ours, other in zip(strength(short.images), theirs)):
+                equal = steps, seconds, slow / seconds
+                break
+        print_row(name, _shown(theirs), slow, _shown(strength(found.images)), default, slow / default, *equal)
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def step_rate(device):
+    model, count = resnet20().to(device), 4096 if device == "cuda" else 128
+    images, labels = (part.to(device) for part in cifar10(count))
+    dtype = torch.bfloat16 if has_fast_bfloat16(images.device) else torch.float32
+    matrix = torch.randn(2 * [8192 if device == "cuda" else 2048], dtype=dtype, device=device)
+    attacks = {n: partial(hp.attack, model, images, labels, "pp-targeted", "paper", steps=n) for n in (4, 44)}
+    seconds = fastest(attacks | {"matrix": lambda: [matrix @ matrix for _ in range(10)]}, 3)
+    rate, limit = 40 * count / (seconds[44] - seconds[4]), 20 * len(matrix) ** 3 / seconds["matrix"]
+    print_row("Image-steps a second", "Matrix rate, GFLOP/s", "Share of it")
+    print_row(round(rate), round(limit / 1e9), rate * FLOP_PER_STEP / limit)
+
+
+@torch.no_grad()
+def _strength(model, images, labels, goal, attacked):
+    """Higher is stronger in both."""
+    clean, (logits, maps) = logits_and_maps(model, images)[1], logits_and_maps(model, attacked)
+    met = ((logits.argmax(1) == labels) == (goal.prediction == "keep")) | (goal.prediction == "ignore")
+    distance = (maps - (SQUARE.to(maps) if goal.explanation == "match" else clean)).square().mean().item()
+    return met.float().mean().item(), distance if goal.explanation == "disrupt" else -distance
+
+
+def _shown(strength):
+    return f"{strength[0]:.3f}, {abs(strength[1]):.5f}"

@@ -24,11 +24,18 @@ def cifar10(count, split="test"):
     return data.read(), data.labels
 
 
+class Normalise(torch.nn.Module):
+    def __init__(self, mean, std):
+        super().__init__()
+        self.mean, self.std = mean, std
+
+    def forward(self, images):
+        return (images - self.mean) / self.std
+
+
 def plain(model):
     """The bare module behind its normalisation, as a peer's user would write it."""
-    from torchvision.transforms import Normalize
-
-    return torch.nn.Sequential(Normalize(model.mean.flatten(), model.std.flatten()), model.module).eval()
+    return torch.nn.Sequential(Normalise(model.mean, model.std), model.module).eval()
 
 
 def timed(work):
@@ -37,6 +44,12 @@ def timed(work):
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return result, time.perf_counter() - started
+
+
+def fastest(works, repeats=2):
+    """Each one's best time, taking turns so that a slow spell hits all alike."""
+    rounds = [{name: timed(work)[1] for name, work in works.items()} for _ in range(repeats)]
+    return {name: min(seconds[name] for seconds in rounds) for name in works}
 
 
 def print_row(*cells):

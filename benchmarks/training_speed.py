@@ -1,9 +1,4 @@
-"""Adversarial training beside plain loops, in seconds per 50,000 images.
-
-python benchmarks/training_speed.py [BATCHES]
-"""
-
-import sys
+"""Adversarial training beside plain loops, in seconds per 50,000 images."""
 
 import torch
 import torch.nn.functional as F
@@ -30,13 +25,13 @@ def plain_epoch(model, images, labels, loss):
 
 
 def plain_pgd_at(images, labels):
-    model = plain(resnet20()).train()
+    model = plain(resnet20().to(images.device)).train()
     attack = torchattacks.PGD(model, EPS, 2 / 255, 7)
     return plain_epoch(model, images, labels, lambda x, y: F.cross_entropy(model(attack(x, y)), y))
 
 
 def plain_x_trades(images, labels):
-    model, original = resnet20(), resnet20()
+    model, original = resnet20().to(images.device), resnet20().to(images.device)
 
     def loss(x, y):
         attacked = paper_attack(model.eval(), x, y, "dual-untargeted", steps=200)
@@ -52,17 +47,19 @@ def plain_x_trades(images, labels):
 
 
 def heatproof_epoch(images, labels, defense, **options):
-    spent = fine_tune(resnet20(), images, labels, defense, epochs=1, **options).record.results["run"]["time_spent"]
+    spent = fine_tune(resnet20().to(images.device), images, labels, defense, epochs=1, **options).record.results["run"][
+        "time_spent"
+    ]
     return sum(spent.values()) * EPOCH / (len(images) - len(images) // 50)
 
 
-def main(batches="16"):
-    images, labels = cifar10(int(batches) * BATCH, "train")
+def epochs(device):
+    images, labels = (part.to(device) for part in cifar10((200 if device == "cuda" else 12) * BATCH, "train"))
     plain_pgd_at(images[:BATCH], labels[:BATCH])
     heatproof_epoch(images[:BATCH], labels[:BATCH], "x-trades")
     print_row("Epoch", "Plain, s", "heatproof, s", "Ratio")
     theirs, ours = (
-        plain_pgd_at(images, labels),
+        plain_pgd_at(images[: 20 * BATCH], labels[: 20 * BATCH]),
         heatproof_epoch(images, labels, "pgd-at", attack_steps=7, batch_size=BATCH),
     )
     print_row("PGD-7", theirs, ours, theirs / ours)
@@ -70,7 +67,3 @@ def main(batches="16"):
     print_row("x-trades", theirs, ours, theirs / ours)
     for defense in ("pgd-at", "anchor"):
         print_row(f"default {defense}", "", heatproof_epoch(images, labels, defense), "")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

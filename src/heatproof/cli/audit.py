@@ -9,15 +9,9 @@ from heatproof.cli import options as o
 EXAMPLE_IMAGES = 256
 
 
+@o.with_subject
 def audit(
-    model: o.Model = None,
-    weights: o.Weights = None,
-    data: o.Data = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    layer: o.Layer = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
+    subject: o.Subject,
     limit: o.Limit = None,
     explainer: o.Explainer = "gradcam",
     goals: Annotated[str | None, Option(help="Some of `heatproof names`, as a,b. By default, all eight.")] = None,
@@ -55,11 +49,11 @@ def audit(
     gate = parse_conditions(fail_if or (), figure_paths(goal_names(goals)))
     out = o.out_folder(out, "audit")
     with (
-        staged(out, "audit", overwrite, (model, weights, data, reference, target)) as folder,
+        staged(out, "audit", overwrite, (*subject.files, reference, target)) as folder,
         progress_bar() as progress,
         _runner(ray, device) as runner,
     ):
-        classifier, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
+        classifier, source = subject.load()
         record = audit(
             classifier,
             source,
@@ -67,7 +61,7 @@ def audit(
             explainer=explainer,
             reference=load_like(classifier, reference) if reference else None,
             sweep=o.numbers("--sweep", sweep) if sweep else (),
-            limit=EXAMPLE_IMAGES if limit is None and data is None else limit,
+            limit=EXAMPLE_IMAGES if limit is None and subject.data is None else limit,
             device=device,
             batch_size=batch_size,
             save_images=Path(folder, "images") if save_images else None,

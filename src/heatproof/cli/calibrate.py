@@ -8,15 +8,9 @@ from heatproof.cli import options as o
 from heatproof.errors import InputError
 
 
+@o.with_subject
 def calibrate(
-    model: o.Model = None,
-    weights: o.Weights = None,
-    data: o.Data = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    layer: o.Layer = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
+    subject: o.Subject,
     limit: o.Limit = 120,
     explainer: o.Explainer = "gradcam",
     target: o.Target = "square",
@@ -43,7 +37,7 @@ def calibrate(
         return
     out = o.out_folder(out, "calibrate")
     with staged(out, "calibrate") as folder, progress_bar() as progress, isolated(seed):
-        classifier, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
+        classifier, source = subject.load()
         inputs = prepare(classifier, source, device=device, limit=limit, seed=seed, labelled=False)
         export_maps(inputs, target, folder, seed, progress, explainer=explainer)
     print(

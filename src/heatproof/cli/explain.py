@@ -7,15 +7,9 @@ from heatproof.cli import options as o
 EXAMPLE_IMAGES = 24
 
 
+@o.with_subject
 def explain(
-    model: o.Model = None,
-    weights: o.Weights = None,
-    data: o.Data = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    layer: o.Layer = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
+    subject: o.Subject,
     limit: o.Limit = None,
     explainer: o.Explainer = "gradcam",
     target_class: Annotated[str | None, Option(help="Explain this class, not the prediction.")] = None,
@@ -37,12 +31,12 @@ def explain(
         method = get_explainer(method, seed=seed)
     out = o.out_folder(out, "explain")
     with (
-        staged(out, "explain", overwrite, (model, weights, data)) as folder,
+        staged(out, "explain", overwrite, subject.files) as folder,
         progress_bar() as progress,
         isolated(seed),
     ):
-        classifier, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
-        limit = EXAMPLE_IMAGES if limit is None and data is None else limit
+        classifier, source = subject.load()
+        limit = EXAMPLE_IMAGES if limit is None and subject.data is None else limit
         inputs = prepare(
             classifier, source, device=device, limit=limit, seed=seed, labelled=False, read_ahead=method.is_slow
         )

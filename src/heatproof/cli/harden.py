@@ -5,15 +5,9 @@ from typer import Option
 from heatproof.cli import options as o
 
 
+@o.with_subject
 def harden(
-    model: o.Model = None,
-    weights: o.Weights = None,
-    data: o.Data = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    layer: o.Layer = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
+    subject: o.Subject,
     limit: o.Limit = None,
     defense: Annotated[str, Option(help="One from `heatproof names`, or file.py:name.")] = "anchor",
     recipe: o.Recipe = "auto",
@@ -52,10 +46,10 @@ def harden(
     pairs = [part.partition("=") for part in lambdas.split(",")] if lambdas else []
     out = o.out_folder(out, "harden")
     with (
-        staged(out, "harden", overwrite, (model, weights, data, test_data, target)) as folder,
+        staged(out, "harden", overwrite, (*subject.files, test_data, target)) as folder,
         progress_bar() as progress,
     ):
-        classifier, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
+        classifier, source = subject.load()
         hardened = harden_and_audit(
             classifier,
             source,

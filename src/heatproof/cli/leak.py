@@ -10,15 +10,9 @@ EXAMPLE_QUERIES = 400
 ADVERSARIES = {"disjoint": "test", "subset": "train", "equal": "train"}
 
 
+@o.with_subject
 def leak(
-    model: o.Model = None,
-    weights: o.Weights = None,
-    data: o.Data = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    layer: o.Layer = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
+    subject: o.Subject,
     limit: o.Limit = None,
     victim: Annotated[str | None, Option(help="file.py:function that wraps your service, in place of --model.")] = None,
     queries: Annotated[int | None, Option(help="The adversary's budget. By default up to 8,000.")] = None,
@@ -65,13 +59,11 @@ def leak(
         fail_if or (), FIGURE_PATHS + [f"methods.{name.strip()}.agreement" for name in methods.split(",")]
     )
     out = o.out_folder(out, "leak")
-    with staged(out, "leak", overwrite, (model, weights, data, eval_data)) as folder, progress_bar() as progress:
-        if victim:
-            subject, source = _service(victim, model, data), str(data)
-        else:
-            subject, source = o.model_and_data(model, weights, data, mean, std, layer, classes, size)
-        images, evaluation = _images(source, eval_data, adversary, limit, seed, size if victim else None)
-        if queries is None and (adversary == "equal" or not (data or limit)):
+    with staged(out, "leak", overwrite, (*subject.files, eval_data)) as folder, progress_bar() as progress:
+        target, source = (_service(victim, subject), str(subject.data)) if victim else subject.load()
+        size = subject.overrides()["size"] if victim else None
+        images, evaluation = _images(source, eval_data, adversary, limit, seed, size)
+        if queries is None and (adversary == "equal" or not (subject.data or limit)):
             queries = (len(images) if adversary == "equal" else EXAMPLE_QUERIES) * (map_queries if build_maps else 1)
         kept = answers or workdir(folder)
         if answers and not answers.is_dir():
@@ -80,7 +72,7 @@ def leak(
             with closing(Store(kept / ANSWERS_FILE)) as store:
                 store.absorb(out / ANSWERS_FILE)
         record = leak(
-            subject,
+            target,
             images,
             queries,
             methods,
@@ -114,15 +106,15 @@ def _listed(text: str | None) -> list[str] | None:
     return None if text is None else [] if text == "none" else [part.strip() for part in text.split(",")]
 
 
-def _service(victim: str, model: str | None, data: str | None) -> Any:
+def _service(victim: str, subject: o.Subject) -> Any:
     from heatproof.plugins import import_object
 
-    if model or not data:
+    if subject.model or not subject.data:
         raise InputError("--victim takes the place of --model, and needs --data.")
     return import_object(victim)
 
 
-def _images(source: str, eval_data: str | None, adversary: str, limit: int | None, seed: int, size: str | None) -> Any:
+def _images(source: str, eval_data: str | None, adversary: str, limit: int | None, seed: int, size: Any) -> Any:
     from dataclasses import replace
 
     from heatproof.data.sources import has_splits, open_data
@@ -132,7 +124,5 @@ def _images(source: str, eval_data: str | None, adversary: str, limit: int | Non
         raise InputError(f"For --adversary {adversary}, give the victim's training images as --data, and --eval-data.")
     images = open_data(source, split=split).sample(limit, seed)
     if size:
-        images = replace(
-            images, framing=replace(images.framing, size=o.overrides(None, None, None, None, size)["size"])
-        )
+        images = replace(images, framing=replace(images.framing, size=size))
     return images, eval_data or (source if split == "train" else None)

@@ -1,7 +1,11 @@
 """Options that several commands share, and how their text is read."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime
 from fractions import Fraction
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -66,37 +70,64 @@ def out_folder(out: Path | None, kind: str) -> Path:
     return out or Path("runs", f"{kind}-{datetime.now():%Y%m%d-%H%M%S}")
 
 
-def overrides(
-    mean: str | None, std: str | None, layer: str | None, classes: str | None, size: str | None
-) -> dict[str, Any]:
-    """The keywords of `heatproof.load`."""
-    from heatproof.data.tables import read_text
+@dataclass(frozen=True)
+class Subject:
+    """The model and data options."""
 
-    sides = size.lower().split("x") if size else []
-    if len(sides) > 2 or not all(side.isdecimal() for side in sides):
-        raise InputError(f"Cannot read --size {size!r}. Write 224, or 224x320 for the height and width.")
-    names = classes and (classes.split(",") if "," in classes else read_text(Path(classes)).splitlines())
-    return {
-        "mean": numbers("--mean", mean) if mean else None,
-        "std": numbers("--std", std) if std else None,
-        "layer": layer,
-        "classes": [name.strip() for name in names if name.strip()] if names else None,
-        "size": (int(sides[0]), int(sides[-1])) if sides else None,
-    }
+    model: Model = None
+    weights: Weights = None
+    data: Data = None
+    mean: Mean = None
+    std: Std = None
+    layer: Layer = None
+    classes: Classes = None
+    size: Size = None
+
+    @property
+    def files(self) -> tuple[object, ...]:
+        return self.model, self.weights, self.data
+
+    def load(self) -> tuple["Classifier", str]:
+        """The model, and the data's name."""
+        from heatproof.models.loading import load
+
+        self.require_both()
+        return load(self.model or "example", self.weights, **self.overrides()), self.data or "example"
+
+    def overrides(self) -> dict[str, Any]:
+        """The keywords of `heatproof.load`."""
+        from heatproof.data.tables import read_text
+
+        sides, classes = self.size.lower().split("x") if self.size else [], self.classes
+        if len(sides) > 2 or not all(side.isdecimal() for side in sides):
+            raise InputError(f"Cannot read --size {self.size!r}. Write 224, or 224x320 for the height and width.")
+        names = classes and (classes.split(",") if "," in classes else read_text(Path(classes)).splitlines())
+        return {
+            "mean": numbers("--mean", self.mean) if self.mean else None,
+            "std": numbers("--std", self.std) if self.std else None,
+            "layer": self.layer,
+            "classes": [name.strip() for name in names if name.strip()] if names else None,
+            "size": (int(sides[0]), int(sides[-1])) if sides else None,
+        }
+
+    def require_both(self) -> None:
+        if self.model and not self.data:
+            raise InputError("--model needs --data: your own images, or `example` for the bundled Fashion-MNIST ones.")
+        if not self.model and (self.weights or self.data not in (None, "example", "fashion-mnist")):
+            raise InputError(
+                "--data and --weights need --model: your own, or `example` for the bundled Fashion-MNIST CNN."
+            )
 
 
-def model_and_data(
-    model: str | None, weights: Path | None, data: str | None, *texts: str | None
-) -> tuple["Classifier", str]:
-    """`texts` are --mean, --std, --layer, --classes and --size."""
-    from heatproof.models.loading import load
+def with_subject(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no option groups, so this spells the first parameter out as the fields of `Subject`."""
+    shared, own = signature(Subject).parameters, list(signature(command).parameters.values())[1:]
 
-    require_both(model, weights, data)
-    return load(model or "example", weights, **overrides(*texts)), data or "example"
+    @wraps(command)
+    def spelt_out(**given: Any) -> None:
+        command(Subject(**{name: given.pop(name) for name in shared}), **given)
 
-
-def require_both(model: str | None, weights: Path | None, data: str | None) -> None:
-    if model and not data:
-        raise InputError("--model needs --data: your own images, or `example` for the bundled Fashion-MNIST ones.")
-    if not model and (weights or data not in (None, "example", "fashion-mnist")):
-        raise InputError("--data and --weights need --model: your own, or `example` for the bundled Fashion-MNIST CNN.")
+    parameters = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in (*shared.values(), *own)]
+    vars(spelt_out)["__signature__"] = Signature(parameters)
+    spelt_out.__annotations__ = {each.name: each.annotation for each in parameters}
+    return spelt_out

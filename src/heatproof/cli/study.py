@@ -11,18 +11,12 @@ if TYPE_CHECKING:
     from heatproof.studies.spec import Study
 
 
+@o.with_subject
 def study(
+    subject: o.Subject,
     source: Annotated[str, Argument(metavar="STUDY", help="A .toml file, or a preset from `heatproof names`.")],
     scale: Annotated[str | None, Option(help="For a preset: smoke, small (the default) or full.")] = None,
-    model: o.Model = None,
-    weights: o.Weights = None,
-    data: o.Data = None,
     test_data: Annotated[str | None, Option(help="Needed unless --data is a standard set.")] = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    layer: o.Layer = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the jobs and estimate their time.")] = False,
     out: Annotated[Path | None, Option(help="The study's folder. By default runs/NAME. A rerun adds to it.")] = None,
     ray: o.Ray = None,
@@ -36,10 +30,10 @@ def study(
     from heatproof.studies.spec import preset_names, read_study
 
     own = None
-    if model or weights or data:
-        o.require_both(model, weights, data)
-        own = {"model": model or "example", "weights": weights and str(weights), "data": data, "test_data": test_data}
-        own |= o.overrides(mean, std, layer, classes, size)
+    if any(subject.files):
+        subject.require_both()
+        own = {"model": subject.model or "example", "weights": subject.weights and str(subject.weights)}
+        own |= {"data": subject.data, "test_data": test_data} | subject.overrides()
     scale = scale or ("small" if source in preset_names() else None)
     spec = read_study(source, scale, own)
     out = out or Path("runs", "-".join(filter(None, (Path(spec.name).name, scale))))

@@ -1,15 +1,11 @@
+from dataclasses import replace
+
 from heatproof.cli import options as o
 
 
+@o.with_subject
 def train(
-    model: o.Model = None,
-    weights: o.Weights = None,
-    data: o.Data = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    layer: o.Layer = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
+    subject: o.Subject,
     limit: o.Limit = None,
     recipe: o.Recipe = "auto",
     epochs: o.Epochs = None,
@@ -28,14 +24,15 @@ def train(
     from heatproof.report.folder import staged, workdir, write_files
     from heatproof.training.train import run_training
 
-    o.require_both(model or (data and "resnet20"), weights, data)
-    name = model or ("resnet20" if data else "small-cnn")
-    overrides = o.overrides(mean, std, layer, classes, size)
+    subject = replace(subject, model=subject.model or (subject.data and "resnet20"))
+    subject.require_both()
+    name = subject.model or "small-cnn"
+    overrides = subject.overrides()
     out = o.out_folder(out, "train")
-    with staged(out, "train", overwrite, (model, weights, data)) as folder, progress_bar() as progress:
+    with staged(out, "train", overwrite, subject.files) as folder, progress_bar() as progress:
         trained = run_training(
-            load(name, weights) if weights else name,
-            data or "example",
+            load(name, subject.weights) if subject.weights else name,
+            subject.data or "example",
             recipe=recipe,
             epochs=epochs,
             lr=lr,

@@ -58,12 +58,19 @@ def _from(kind: str, table: Mapping[str, object]) -> AfterValidator:
     return _checked(lambda name: choose(kind, name, table))
 
 
+def _fraction(value: Any) -> Any:
+    try:
+        return float(Fraction(value)) if isinstance(value, str) else value
+    except (ValueError, ZeroDivisionError) as error:
+        raise InputError(f'Cannot read {value!r}. Write a number such as 0.03 or "8/255".') from error
+
+
 Located = Annotated[str, AfterValidator(_located)]
 Goal = Annotated[str, _from("goal", GOALS)]
 Target = Annotated[Located, _checked(lambda name: make_target(name, (8, 8)))]
 Explainer = Annotated[Located, _checked(get_explainer)]
 Setting = Annotated[str, _checked(lambda name: name in MAP_ATTACKS or map_treatment(name, None, 1))]
-Eps = Annotated[float, Field(gt=0, lt=1), BeforeValidator(lambda v: float(Fraction(v)) if isinstance(v, str) else v)]
+Eps = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_fraction)]
 Recipe = Literal["auto", "paper"]
 Some = Field(min_length=1)
 
