@@ -1,51 +1,66 @@
-"""Harden the undefended ResNet-20 into a folder, unless it holds a model already, and audit it on test images.
+"""Harden the undefended ResNet-20 into a folder, unless it holds a model already, and audit it.
 
-python benchmarks/defenses.py runs/anchor anchor --images 1000
+python benchmarks/defenses.py runs/anchor anchor
 """
 
 import argparse
-import json
 from pathlib import Path
 
-from common import FOLDER, cifar10, print_row, resnet20
+from common import FOLDER, print_row, resnet20
 
 import heatproof as hp
+from heatproof.data.sources import open_data
 from heatproof.hardening.harden import fine_tune
+from heatproof.training.evaluate import accuracy
+
+VALIDATION_IMAGES = 1500
+SEEN_TEST_IMAGES = 1000
+"""These had a say in `anchor`'s defaults, so they are left out."""
+
+
+def validation_and_training():
+    return open_data(FOLDER / "cifar10-train.npz").split(VALIDATION_IMAGES, 7)
+
+
+def harden(folder, defense, device, **options):
+    trained = fine_tune(resnet20(), validation_and_training()[1], None, defense, device=device, **options)
+    hp.save(trained.model, folder / "model.safetensors")
+    (folder / "training.json").write_text(trained.record.to_json())
+
+
+def judge(folder, device, images=2000, validate=False, **options):
+    test = open_data(FOLDER / "cifar10-test.npz").split(SEEN_TEST_IMAGES, 0)[1]
+    data, model = validation_and_training()[0] if validate else test, hp.load(folder / "model.safetensors").to(device)
+    record = hp.audit(model, data, limit=images, reference=resnet20(), **options)
+    hp.write_run(record, folder / "-".join(map(str, ["audit", images, validate, *options.values()])), overwrite=True)
+    clean, worst, controls = (record.to_dict()[part] for part in ("clean", "worst_case", "controls"))
+    print_row(
+        folder.name,
+        accuracy(model, data, model.device),
+        clean["accuracy"],
+        *(worst[name] for name in ("robust_accuracy", "fooling_rate", "vulnerability")),
+        clean["fidelity"],
+        controls["spread"] / controls["reference_spread"],
+        clean["faithfulness"],
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("defense")
-    parser.add_argument("--epochs", type=float)
-    parser.add_argument("--lambdas", type=json.loads)
-    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--images", type=int, default=2000)
+    parser.add_argument("--validate", action="store_true", help="audit held-out training images, to choose settings")
     parser.add_argument("--goals")
     parser.add_argument("--recipe", default="auto", help="of the audit")
     parser.add_argument("--steps", type=int, help="of the audit")
-    given = parser.parse_args()
-    path = given.folder / "model.safetensors"
-    if not path.exists():
-        options = {"epochs": given.epochs, "lambdas": given.lambdas}
-        trained = fine_tune(
-            resnet20(), FOLDER / "cifar10-train.npz", None, given.defense, workdir=given.folder, **options
-        )
-        hp.save(trained.model, path)
-        print(trained.record.to_dict()["epochs"], trained.record.results["run"], flush=True)
-    options = {"recipe": given.recipe, "steps": given.steps, "reference": resnet20()}
-    record = hp.audit(hp.load(path), *cifar10(given.images), given.goals, **options)
-    hp.write_run(record, given.folder / f"audit-{given.recipe}-{given.steps}-{given.images}", overwrite=True)
-    found = record.to_dict()
-    clean, worst, controls = found["clean"], found["worst_case"], found["controls"]
-    print_row("Defense", "Clean", "Robust", "FR", "Vul", "Fid", "Spread kept", "Faithfulness")
-    row = [
-        clean["accuracy"],
-        worst["robust_accuracy"],
-        worst["fooling_rate"],
-        worst["vulnerability"],
-        clean["fidelity"],
-    ]
-    print_row(given.defense, *row, controls["spread"] / controls["reference_spread"], clean["faithfulness"])
+    given = vars(parser.parse_args())
+    defense = given.pop("defense")
+    if not (given["folder"] / "model.safetensors").exists():
+        harden(given["folder"], defense, given["device"], workdir=given["folder"])
+    print_row("Model", "Clean, all", "Clean, audited", "Robust", "FR", "Vul", "Fid", "Spread kept", "Faithfulness")
+    judge(**given)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import heatproof as hp
 from heatproof import serving
 from heatproof.extraction.analysis import difference, queries_saved
 from heatproof.extraction.countermeasures import SCORE_EPS, poisoned
+from heatproof.extraction.joint import Trust
 from heatproof.extraction.methods import METHODS
 from heatproof.extraction.oracle import BudgetSpent, Oracle, Policy
 from heatproof.extraction.trials import Outcome
@@ -64,6 +65,16 @@ def test_noise_for_maps_shows_no_leak(example):
     found = hp.leak(service, example[0][:400], 200, **QUICK | {"epochs": 6, "seeds": 2}).to_dict()
     assert found["leak"]["interval"][0] <= 0 <= found["leak"]["interval"][1]
     assert found["verdict"]["headline"] == "No leak was shown."
+
+
+def test_only_maps_that_can_be_predicted_are_trusted():
+    spared, predicted, unrelated = torch.arange(64) % 8 == 0, Trust("cpu"), Trust("cpu")
+    for _ in range(200):
+        own, shared = torch.rand(64, 8, 8), 3 * torch.eye(8)
+        kept = predicted.weigh(own, own + torch.rand_like(own), spared)
+        dropped = unrelated.weigh(own + shared, torch.rand_like(own) + shared, spared)
+    assert torch.equal(kept, (~spared).float())
+    assert not dropped.any()
 
 
 @pytest.mark.parametrize("builder", ["rise", "lime"])

@@ -75,7 +75,7 @@ class RecordedPass:
         with torch.cuda.device(sample.device):
             if not rehearse(lambda: torch.autograd.grad(self._function(copy).sum(), copy))[1]:
                 return self._function
-            return torch.cuda.make_graphed_callables(self._function, (sample,), 1)  # type: ignore[return-value]
+            return torch.cuda.make_graphed_callables(self._function, (sample,), 0)  # type: ignore[return-value]
 
 
 def rehearse(work: Callable[[], T]) -> tuple[T, bool]:

@@ -41,8 +41,6 @@ class Recipe:
     published: bool = False
     eps_share: float = 1.0
     """Training at a little under the audited ε keeps more clean accuracy than it costs in robustness."""
-    shift: bool = False
-    """Train on shifted images. Adversarial training underfits even without."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from heatproof.plugins import import_object
 from heatproof.training.schedule import Schedule
 
 DEFAULT_DEFENSE = "anchor"
-FINE_TUNING = Schedule(epochs=5, lr=0.0012, batch_size=128, optimiser="muon", clip=2.0)
+FINE_TUNING = Recipe(Schedule(epochs=14, lr=0.002, batch_size=512, optimiser="muon", clip=2.0), eps_share=0.8)
 ANCHORING = Schedule(epochs=3.5, lr=0.004, batch_size=64, clip=2.0)
 GENTLE = replace(ANCHORING, epochs=2, lr=0.0005)
 
@@ -47,7 +47,7 @@ def _explanation_aware(name: str, loss: Callable, uses_clean_pass: bool = True, 
         name,
         loss,
         against_goal,
-        Recipe(FINE_TUNING, Weights(**weights)),
+        replace(FINE_TUNING, weights=Weights(**weights)),
         paper,
         True,
         uses_clean_pass,
@@ -67,7 +67,7 @@ DEFENSES = {
             "anchor",
             anchor.anchor,
             anchor.move_any_map,
-            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=24, stability=20), attack_steps=12, shift=True),
+            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=24, stability=20), attack_steps=12),
             uses_maps=True,
             limits="It does not protect the prediction: an attacker can still change the class, and the map will then "
             "look much as before. Its maps show where the model looks, but are nearly the same for every "
@@ -77,7 +77,7 @@ DEFENSES = {
             "pgd-at",
             adversarial.pgd_at,
             against_label,
-            Recipe(replace(FINE_TUNING, epochs=8), eps_share=0.8),
+            FINE_TUNING,
             _published_vanilla(0.01, 0, 2e-4),
             uses_clean_pass=False,
             limits=_COSTS_ACCURACY,
@@ -86,7 +86,7 @@ DEFENSES = {
             "trades",
             adversarial.trades,
             against_own_prediction,
-            Recipe(replace(FINE_TUNING, epochs=4), Weights(prediction=1)),
+            replace(FINE_TUNING, weights=Weights(prediction=2), eps_share=1),
             _published_vanilla(0.01, 6, 2e-4),
             limits=_COSTS_ACCURACY,
         ),
@@ -94,7 +94,7 @@ DEFENSES = {
             "mart",
             adversarial.mart,
             against_label,
-            Recipe(replace(FINE_TUNING, epochs=3), Weights(prediction=1), eps_share=0.8),
+            FINE_TUNING,
             _published_vanilla(0.01, 5, 3.5e-3),
             limits=_COSTS_ACCURACY,
         ),

@@ -92,11 +92,11 @@ def leak_figures(design: Design, outcomes: Outcomes, queries: int, setting: str 
     controls = {arm: design.repeats(design.lead, queries, arm) for arm in ARMS[1:]}
     control = max(controls, key=lambda arm: agreement(outcomes, controls[arm]))
     real = design.repeats(design.lead, queries, "real", setting)
-    gain, (low, high) = difference(outcomes, real, controls[control])
+    gain, interval = difference(outcomes, real, controls[control])
     return {
         "method": design.lead,
         "gain": gain,
-        "interval": [low, max(high, 0.0)],  # maps that mislead this copy cost an adversary nothing to ignore
+        "interval": interval,
         "agreement": agreement(outcomes, real),
         "control": control,
         "control_agreement": agreement(outcomes, controls[control]),

@@ -18,10 +18,11 @@ from heatproof.extraction import analysis
 from heatproof.extraction.adversary import MAP_BUILDERS, QUERY_BATCH, shrunk
 from heatproof.extraction.countermeasures import DEFAULT_SETTINGS
 from heatproof.extraction.images import FEWEST_IMAGES
-from heatproof.extraction.methods import METHODS, Training
+from heatproof.extraction.methods import METHODS
 from heatproof.extraction.record import leak_record
 from heatproof.extraction.scene import Scene, Terms, set_scene
 from heatproof.extraction.store import Store
+from heatproof.extraction.teaching import Training
 from heatproof.extraction.trials import Bench
 from heatproof.inputs import Device
 from heatproof.records import Record

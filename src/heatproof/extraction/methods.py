@@ -10,48 +10,16 @@ from torch import Tensor, nn
 from heatproof.explainers.base import to_maps
 from heatproof.explainers.gradients import input_gradient
 from heatproof.extraction.adversary import Adversary, Lessons
-from heatproof.extraction.networks import WIDTH, Autoencoder, Substitute, classifier_on, deep_encoder, encoder
-from heatproof.metrics.maps import mse, pcc
+from heatproof.extraction.joint import joint
+from heatproof.extraction.networks import WIDTH, Autoencoder, Substitute, classifier_on, encoder, of_class
+from heatproof.extraction.teaching import PAPER_SCHEDULE, Training, answer_loss
+from heatproof.metrics.maps import mse
 from heatproof.models.smoothing import SmoothReLUs
-from heatproof.training.augment import may_mirror, shift_and_mirror
-from heatproof.training.fit import Losses, fit
-from heatproof.training.schedule import Schedule
+from heatproof.training.augment import may_mirror
+from heatproof.training.fit import Losses
 
-PAPER_SCHEDULE = Schedule(epochs=8, lr=0.004, batch_size=64, weight_decay=0.1)
-JOINT_SCHEDULE = replace(PAPER_SCHEDULE, epochs=45, optimiser="muon")
-JOINT_MAP_WEIGHT, JOINT_REGION_WEIGHT = 4.0, 0.4
-FEWEST_STEPS, MOST_EPOCHS = 200, 30
 MILLI_MAP_WEIGHT = 5.0
 PRADA_DOUBLINGS, PRADA_STEP = 3, 0.1
-
-
-@dataclass(frozen=True)
-class Training:
-    classes: int
-    device: torch.device
-    seed: int
-    epochs: float | None
-    pretrain_epochs: float
-    explainer: str
-    """Only `milli` may know it."""
-
-    def fit(
-        self,
-        network: nn.Module,
-        lessons: Lessons,
-        losses: Callable[[Lessons, Tensor], Losses],
-        schedule: Schedule,
-        epochs: float | None,
-    ) -> None:
-        network.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        schedule = schedule.stretched(len(lessons.images), FEWEST_STEPS, MOST_EPOCHS).overridden(epochs=epochs)
-        held = lessons.each(lambda part: part.to(self.device))
-
-        def on_rows(rows: Tensor, _: Tensor) -> Losses:
-            return losses(held.each(lambda part: part[rows]), rows)
-
-        fit(network, len(held.images), on_rows, schedule, seed=self.seed)
-        network.eval()
 
 
 @dataclass(frozen=True)
@@ -98,47 +66,13 @@ def milli(lessons: Lessons, how: Training) -> Substitute:
             evidence = slope.abs().sum(1)
         else:
             dense = network.dense(images)
-            logits, evidence = dense.mean((2, 3)), _of_class(dense, labels).relu()
-        terms = {"answer": _answer_loss(logits, batch)}
+            logits, evidence = dense.mean((2, 3)), of_class(dense, labels).relu()
+        terms = {"answer": answer_loss(logits, batch)}
         if batch.maps is not None:
             terms["map"] = MILLI_MAP_WEIGHT * mse(to_maps(evidence, batch.maps.shape[1:]), batch.maps).mean()
         return terms
 
     how.fit(network, lessons, losses, PAPER_SCHEDULE, how.epochs)
-    return network
-
-
-def joint(lessons: Lessons, how: Training) -> Substitute:
-    """Learn the answers and the maps together, with each map moved along with its augmented image.
-
-    The class activation map must correlate with the served one, and must name the class wherever that is hot.
-    """
-    network = Substitute(deep_encoder(lessons.images), 96, how.classes)
-    channels, mirror = lessons.images.shape[1], may_mirror(lessons.images)
-    skill = torch.zeros((), device=how.device)
-
-    def losses(batch: Lessons, rows: Tensor) -> Losses:
-        stacks = batch.images if batch.maps is None else torch.cat([batch.images, batch.maps[:, None]], dim=1)
-        moved = shift_and_mirror(stacks, mirror, reach=0.1)
-        dense = network.dense(moved[:, :channels])
-        terms = {"answer": _answer_loss(dense.mean((2, 3)), batch, smoothing=0.1)}
-        # Without maps every place counts alike, so that the control has all but the maps' content.
-        heat = torch.ones_like(dense[:, 0])
-        if batch.maps is not None:
-            served = F.adaptive_avg_pool2d(moved[:, channels], (dense.shape[2], dense.shape[3]))
-            own = _of_class(dense, batch.labels)
-            likeness = pcc(own, served)
-            spared = (rows % 8 == 0).float()
-            excess = ((likeness - pcc(own, served.roll(1, 0))).detach() * spared).sum() / spared.sum().clamp_min(1)
-            skill.lerp_(excess, 0.05)
-            trust = (skill / 0.2).clamp(0, 1) * (1 - spared)
-            heat = heat.lerp(served / served.mean().clamp_min(1e-6), trust[:, None, None])
-            terms["map"] = JOINT_MAP_WEIGHT * (trust * (1 - likeness)).mean()
-        surprise = -_of_class(dense.log_softmax(1), batch.labels)
-        return terms | {"region": JOINT_REGION_WEIGHT * (surprise * heat).sum() / heat.sum().clamp_min(1e-6)}
-
-    how.fit(network, lessons, losses, JOINT_SCHEDULE, how.epochs)
-    network.skill = skill
     return network
 
 
@@ -164,7 +98,7 @@ METHODS = {
         Method("set", single_encoder),
         Method("det", double_encoder),
         Method("let", logits_and_encoder),
-        Method("joint", joint),
+        Method("joint", joint, version=2),
     )
 }
 PRETRAINED = ("set", "det", "let")
@@ -179,13 +113,13 @@ def examine(network: Substitute, images: Tensor, device: torch.device) -> tuple[
         if may_mirror(part):
             dense = dense + network.dense(part.to(device).flip(3)).flip(3)
         predictions.append(dense.mean((2, 3)).argmax(1))
-        maps.append(_of_class(dense, predictions[-1]))
+        maps.append(of_class(dense, predictions[-1]))
     return torch.cat(predictions).cpu(), to_maps(torch.cat(maps)[:8], tuple(images.shape[2:])).cpu()
 
 
 def _taught(network: Substitute, lessons: Lessons, how: Training) -> Substitute:
     def losses(batch: Lessons, _: Tensor) -> Losses:
-        return {"answer": _answer_loss(network(batch.images), batch)}
+        return {"answer": answer_loss(network(batch.images), batch)}
 
     how.fit(network, lessons, losses, PAPER_SCHEDULE, how.epochs)
     return network
@@ -204,12 +138,3 @@ def _pretrained_encoder(lessons: Lessons, target: Callable[[Lessons], Tensor], h
 
     how.fit(network, lessons, losses, PAPER_SCHEDULE, how.pretrain_epochs)
     return network.encoder
-
-
-def _answer_loss(logits: Tensor, lessons: Lessons, smoothing: float = 0) -> Tensor:
-    answers = lessons.labels if lessons.scores is None else lessons.scores
-    return F.cross_entropy(logits, answers, label_smoothing=smoothing)
-
-
-def _of_class(dense: Tensor, classes: Tensor) -> Tensor:
-    return dense.take_along_dim(classes[:, None, None, None], 1)[:, 0]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from heatproof.models.architectures import conv_unit
 from heatproof.runtime import has_fast_bfloat16
 
-WIDTH = 64
+WIDTH, DEEP_WIDTH = 64, 96
 
 
 class Residual(nn.Sequential):
@@ -33,8 +33,8 @@ def encoder(images: Tensor) -> nn.Sequential:
 
 
 def deep_encoder(images: Tensor) -> nn.Sequential:
-    last = Residual(conv_unit(96, 96), conv_unit(96, 96))
-    return nn.Sequential(*stem(images), conv_unit(32, 64), conv_unit(64, 64), _halve(), conv_unit(64, 96), last)
+    last = Residual(conv_unit(DEEP_WIDTH, DEEP_WIDTH), conv_unit(DEEP_WIDTH, DEEP_WIDTH))
+    return nn.Sequential(*stem(images), conv_unit(32, 64), conv_unit(64, 64), _halve(), conv_unit(64, DEEP_WIDTH), last)
 
 
 class Network(nn.Module):
@@ -45,10 +45,12 @@ class Network(nn.Module):
         self.features, self.project = features, nn.Conv2d(width, outputs, 1)
 
     def dense(self, images: Tensor) -> Tensor:
+        return self.project(self.encode(images))
+
+    def encode(self, images: Tensor) -> Tensor:
         inputs = ((images - 0.5) * 4).contiguous(memory_format=torch.channels_last)
         with torch.autocast(images.device.type, torch.bfloat16, enabled=has_fast_bfloat16(images.device)):
-            features = self.features(inputs)
-        return self.project(features.float())
+            return self.features(inputs).float()
 
 
 class Substitute(Network):
@@ -72,6 +74,10 @@ class Autoencoder(Network):
 
 def classifier_on(branches: list[nn.Module], width: int, classes: int) -> Substitute:
     return Substitute(nn.Sequential(Beside(branches), conv_unit(width, WIDTH)), WIDTH, classes)
+
+
+def of_class(dense: Tensor, classes: Tensor) -> Tensor:
+    return dense.take_along_dim(classes[:, None, None, None], 1)[:, 0]
 
 
 def _halve() -> nn.Module:

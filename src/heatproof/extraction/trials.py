@@ -9,8 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from heatproof.extraction.adversary import Adversary, Lessons
-from heatproof.extraction.methods import METHODS, PRETRAINED, Training, examine
+from heatproof.extraction.methods import METHODS, PRETRAINED, examine
 from heatproof.extraction.store import Store
+from heatproof.extraction.teaching import Training
 from heatproof.runtime import isolated
 
 Arm = Literal["real", "shuffled", "none"]

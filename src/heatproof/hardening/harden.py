@@ -28,8 +28,8 @@ from heatproof.training.train import Trained, fit_classifier, within_memory
 
 TUNED_FOR_PARAMETERS = 300_000
 """The default rates suit a ResNet-20. Larger networks get them divided by the square root of their excess."""
-FEWEST_STEPS, MOST_EPOCHS = 800, 20
-"""A small data set gets more epochs by default, between these bounds."""
+FEWEST_STEPS, SMALLEST_BATCH, MOST_EPOCHS = 1000, 128, 20
+"""By default, a small data set gets smaller batches and then more epochs, within these bounds."""
 
 
 def harden(
@@ -68,7 +68,7 @@ def fine_tune(
     started = time.perf_counter()
     chosen, aim, method = get_defense(defense), choose("goal", goal, GOALS), get_explainer(explainer)
     attack = AttackSettings(recipe, eps, target=target, step_size=step_size, gamma=gamma, seed=seed)
-    require_positive(eps=eps, attack_steps=attack_steps)
+    require_positive(eps=eps, epochs=epochs, attack_steps=attack_steps)
     for name, weight in (lambdas or {}).items():
         choose("loss weight", name, asdict(chosen.default.weights))
         if not isinstance(weight, int | float) or weight < 0:
@@ -81,7 +81,7 @@ def fine_tune(
         if data.labels is None:
             data = replace(data, labels=predict(inputs.model, data, inputs.model.device))
         validation, data = data.split(min(500, max(1, len(data) // 50)), seed)
-        plan = _recipe(chosen, recipe, goal, inputs)
+        plan = _recipe(chosen, recipe, goal, inputs, epochs)
         plan = replace(
             plan,
             schedule=plan.schedule.overridden(epochs=epochs, lr=lr, batch_size=batch_size),
@@ -98,7 +98,7 @@ def fine_tune(
         def losses(pixels: Tensor, targets: Tensor, done: Tensor) -> Losses:
             if isinstance(setup.attacked_model, Tuned) and setup.attacked_model is not setup.model:
                 setup.attacked_model.follow(setup.model)
-            moved = shift_and_mirror(pixels, mirror, SHIFT * plan.shift)
+            moved = shift_and_mirror(pixels, mirror, SHIFT)
             return chosen.loss(Batch(setup, moved, targets, done), plan.weights)
 
         parts = chosen.loss, chosen.adversary
@@ -137,13 +137,15 @@ def build_setup(
     return Setup(defense, recipe, learner, follower, original, explainer, GOALS[goal], attack, target)
 
 
-def _recipe(defense: Defense, name: str, goal: str, inputs: Inputs) -> Recipe:
+def _recipe(defense: Defense, name: str, goal: str, inputs: Inputs, epochs: float | None) -> Recipe:
     choose("recipe", name, RECIPES)
     if name == "paper":
         if defense.paper is None:
             raise InputError(f"{defense.name} is not from the paper, so it has no `paper` recipe. Leave out --recipe.")
         return defense.paper(goal)
-    schedule = within_memory(defense.default.schedule, inputs).stretched(len(inputs.data), FEWEST_STEPS, MOST_EPOCHS)
+    usual, count = defense.default.schedule, len(inputs.data)
+    batch = min(usual.batch_size, max(SMALLEST_BATCH, int(count * (epochs or usual.epochs) / FEWEST_STEPS)))
+    schedule = within_memory(replace(usual, batch_size=batch), inputs).stretched(count, FEWEST_STEPS, MOST_EPOCHS)
     size = sum(weight.numel() for weight in inputs.model.parameters())
-    rate = schedule.lr * min(1, math.sqrt(TUNED_FOR_PARAMETERS / max(size, 1)))
+    rate = usual.lr * math.sqrt(batch / usual.batch_size * min(1, TUNED_FOR_PARAMETERS / max(size, 1)))
     return replace(defense.default, schedule=replace(schedule, lr=rate))

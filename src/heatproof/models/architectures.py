@@ -18,8 +18,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
         if self.padding:
-            # Every second pixel. Slicing would do, but its gradient loses the channels-last layout.
-            x = F.pad(F.avg_pool2d(x, 1, 2).movedim(1, 3), (self.padding, self.padding)).movedim(3, 1)
+            # Every second pixel. With the channels moved last, the gradient keeps that layout.
+            x = F.pad(x.movedim(1, 3)[:, ::2, ::2], (self.padding, self.padding)).movedim(3, 1)
         return residual.add_(x).relu_()
 
 

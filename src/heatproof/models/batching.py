@@ -27,5 +27,5 @@ def fitting_batch_size(model: Classifier, images: Tensor, work: Callable[[Tensor
         work(images[:1].clone().requires_grad_())
     needed = max(sum(kept.values()), 16 * images[0].nbytes)
     if model.device.type == "cuda":
-        return max(1, min(2048, torch.cuda.get_device_properties(model.device).total_memory // 8 // needed))
+        return max(1, min(8192, torch.cuda.get_device_properties(model.device).total_memory // 8 // needed))
     return max(1, min(128, CPU_BUDGET // needed), min(8, CPU_CEILING // needed))

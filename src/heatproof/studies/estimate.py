@@ -7,7 +7,8 @@ import torch
 from heatproof.attacks.problem import RECIPES
 from heatproof.data.sources import STANDARD_SETS, open_data
 from heatproof.defenses.table import get_defense
-from heatproof.extraction.methods import JOINT_SCHEDULE, PAPER_SCHEDULE
+from heatproof.extraction.joint import JOINT_SCHEDULE
+from heatproof.extraction.teaching import PAPER_SCHEDULE
 from heatproof.models.fast import frozen_copy
 from heatproof.models.loading import load
 from heatproof.models.zoo import build

@@ -1,0 +1,70 @@
+"""heatproof's own substitute: the strongest that it can build, since a weak one gives false comfort."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from heatproof.extraction.adversary import Lessons
+from heatproof.extraction.networks import DEEP_WIDTH, Substitute, deep_encoder, of_class
+from heatproof.extraction.teaching import PAPER_SCHEDULE, Training, answer_loss
+from heatproof.metrics.maps import pcc
+from heatproof.training.augment import may_mirror, shift_and_mirror
+from heatproof.training.fit import Losses
+
+JOINT_SCHEDULE = replace(PAPER_SCHEDULE, epochs=45, optimiser="muon")
+MAP_WEIGHT, PAINTING_WEIGHT, REGION_WEIGHT = 4.0, 2.0, 0.4
+SPARED_EVERY = 8
+
+
+class Trust:
+    """How far to learn from the served maps: as far as those that were spared from training can be predicted.
+
+    Maps that cannot be, such as noise, would only mislead the copy, and an adversary is free to ignore them.
+    """
+
+    FIRST_SKILL, NO_SKILL, FULL_SKILL, RATE = 0.25, 0.05, 0.18, 0.03
+
+    def __init__(self, device: torch.device) -> None:
+        self._skill = torch.full((), self.FIRST_SKILL, device=device)
+
+    @torch.no_grad()
+    def weigh(self, own: Tensor, served: Tensor, spared: Tensor) -> Tensor:
+        """A weight for each image, after taking this batch into account."""
+        excess = pcc(own, served) - pcc(own, served.roll(1, 0))  # any two maps share a taste for the centre
+        self._skill.lerp_((excess * spared).sum() / spared.sum().clamp_min(1), self.RATE)
+        return ((self._skill - self.NO_SKILL) / (self.FULL_SKILL - self.NO_SKILL)).clamp(0, 1) * ~spared
+
+
+def joint(lessons: Lessons, how: Training) -> Substitute:
+    """Learn the answers and the maps together, with each map moved along with its augmented image.
+
+    The class activation map must correlate with the served one, and must name the class wherever that is hot.
+    A second head paints the served map too, for maps that are unlike a class activation map.
+    """
+    network, painter = Substitute(deep_encoder(lessons.images), DEEP_WIDTH, how.classes), nn.Conv2d(DEEP_WIDTH, 1, 1)
+    channels, mirror = lessons.images.shape[1], may_mirror(lessons.images)
+    trust_in_map, trust_in_painting = Trust(how.device), Trust(how.device)
+
+    def losses(batch: Lessons, rows: Tensor) -> Losses:
+        stacks = batch.images if batch.maps is None else torch.cat([batch.images, batch.maps[:, None]], dim=1)
+        moved = shift_and_mirror(stacks, mirror, reach=0.1)
+        features = network.encode(moved[:, :channels])
+        dense = network.project(features)
+        terms = {"answer": answer_loss(dense.mean((2, 3)), batch, smoothing=0.1)}
+        # Without maps every place counts alike, so that the control has all but the maps' content.
+        heat = torch.ones_like(dense[:, 0])
+        if batch.maps is not None:
+            served = F.adaptive_avg_pool2d(moved[:, channels], (dense.shape[2], dense.shape[3]))
+            own, painting, spared = of_class(dense, batch.labels), painter(features)[:, 0], rows % SPARED_EVERY == 0
+            trust = trust_in_map.weigh(own, served, spared)
+            heat = heat.lerp(served / served.mean().clamp_min(1e-6), trust[:, None, None])
+            terms["map"] = MAP_WEIGHT * (trust * (1 - pcc(own, served))).mean()
+            trust = trust_in_painting.weigh(painting, served, spared) + 0.05 * ~spared  # it can always earn trust back
+            terms["painting"] = PAINTING_WEIGHT * (trust * (1 - pcc(painting, served))).mean()
+        surprise = -of_class(dense.log_softmax(1), batch.labels)
+        return terms | {"region": REGION_WEIGHT * (surprise * heat).sum() / heat.sum().clamp_min(1e-6)}
+
+    how.fit(nn.ModuleList([network, painter]), lessons, losses, JOINT_SCHEDULE, how.epochs)
+    return network
