@@ -15,18 +15,18 @@ FLOP_PER_STEP = 164e6
 """A ResNet-20's forward pass and input gradient, for one image."""
 
 
-def to_equal_strength(count, device):
+def to_equal_strength(count, device, goals):
     """`auto` gets the fewest steps that match the plain loop on both the prediction and the map."""
     torch.manual_seed(0)
     model = resnet20().to(device).requires_grad_(False)
-    images, labels = (part.to(device) for part in cifar10(2 * count))
+    images, labels = (part.to(device) for part in cifar10(count * 5 // 4))
     correct = (model(images).argmax(1) == labels).nonzero()[:count, 0]
     images, labels = images[correct], labels[correct]
     paper_attack(model, images, labels, "ep", steps=2)
     hp.attack(model, images, labels, steps=2)
     print_row("Goal", "Plain: met, map", "s", "Default: met, map", "s", "Ratio", "Equal at steps", "s", "Ratio")
     for name, goal in GOALS.items():
-        if goal.explanation == "ignore":
+        if goal.explanation == "ignore" or (goals and name not in goals):
             continue
         strength = partial(_strength, model, images, labels, goal)
         attacked, slow = timed(partial(paper_attack, model, images, labels, name))
@@ -50,6 +50,10 @@ def step_rate(device):
     rate, limit = 40 * count / (seconds[44] - seconds[4]), 20 * len(matrix) ** 3 / seconds["matrix"]
     print_row("Image-steps a second", "Matrix rate, GFLOP/s", "Share of it")
     print_row(round(rate), round(limit / 1e9), rate * FLOP_PER_STEP / limit)
+    print_row("Plain loop's batch", "Image-steps a second")
+    for size in sorted({128, count}):
+        plain = partial(paper_attack, model.requires_grad_(False), images[:size], labels[:size], "pp-targeted", 20)
+        print_row(size, round(20 * size / fastest({"plain": plain})["plain"]))
 
 
 @torch.no_grad()

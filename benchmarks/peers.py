@@ -45,7 +45,7 @@ def gradcam(model, images, labels, batch):
 
     def grad_cam():
         with GradCAM(module, [layer], found.as_grid) as cam:
-            return in_batches(cam, batch, images)
+            return in_batches(lambda x: cam(x, None), batch, images)
 
     return {
         "heatproof": lambda: hp.explain(model, images, "gradcam", labels),

@@ -32,7 +32,7 @@ def main(checkpoint, count="128", trials="0"):
     print_row("Goal", "η", "γ", "Prediction met: paper", "auto", "For or Vul: paper", "auto", "Where both met", "auto")
     for name, goal in GOALS.items():
         chosen = {"step_size": goal.paper_step, "gamma": goal.paper_gamma}
-        if int(trials):
+        if int(trials) and name != "po":
             chosen = search_attack(model, validation, name, int(trials), 0, recipe="paper")["chosen"]
         theirs = hp.audit(model, test, goals=name, recipe="paper", **chosen).samples
         rows = [run[run["goal"] == name].set_index("row") for run in (theirs, ours)]

@@ -16,12 +16,13 @@ def main():
     parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--goals", nargs="+", help="for the attack part")
     parser.add_argument("--races", nargs="+", help="some of those in peers.py")
     parser.add_argument("--everything", action="store_true", help="every feature on every workload")
     given = parser.parse_args()
     device, workloads = given.device, [WORKLOADS[name] for name in given.workloads]
     parts = {
-        "attack": lambda: attack_speed.to_equal_strength(2048 if device == "cuda" else 96, device),
+        "attack": lambda: attack_speed.to_equal_strength(4096 if device == "cuda" else 96, device, given.goals),
         "step": lambda: attack_speed.step_rate(device),
         "training": lambda: training_speed.epochs(device),
         "peers": lambda: peers.race(workloads, device, given.races),

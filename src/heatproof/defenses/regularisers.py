@@ -31,7 +31,8 @@ def atex(batch: Batch, w: Weights) -> Losses:
     with torch.no_grad():
         teacher = batch.setup.original(anchors).repeat(len(around), 1)
     with batch.setup.model.learning(), batch.smoothing():
-        student = batch.setup.model(around.flatten(0, 1))
+        # BatchNorm must see clean images too, or its statistics fit only the noise.
+        student = batch.setup.model(torch.cat([*around, batch.images]))[: len(teacher)]
     return {"distillation": kl(teacher / ATEX_TEMPERATURE, student).mean() / student.shape[1]}
 
 

@@ -10,15 +10,17 @@ from torch import Tensor
 from heatproof.data.labels import read_labels
 from heatproof.errors import InputError
 from heatproof.explainers.base import Explained, Explainer
+from heatproof.explainers.perturbation import lime, rise
 from heatproof.explainers.table import Method, get_explainer
 from heatproof.inputs import Device, Inputs, Model, prepare
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
-from heatproof.models.fast import frozen_copy
+from heatproof.models.fast import Tuned, frozen_copy
 from heatproof.runtime import isolated
 
 COPY_REPAID_AFTER = 500_000
 """Pixels through the model, past which building and checking a faster copy saves time."""
+CACHED_PIXELS_PER_THREAD = 2**14
 
 
 def explain(
@@ -48,12 +50,17 @@ def explain_batches(
 
 def explaining_copy(inputs: Inputs, explainer: Explainer | None) -> tuple[Classifier, int]:
     """The model to explain all of `inputs` with, and its batch size."""
-    model, count = inputs.model, len(inputs.data)
+    model, count, pixels = inputs.model, len(inputs.data), inputs.probe[0, 0].numel()
     size = fitting_batch_size(model, inputs.probe, model) if count > 2 else 2
-    work = count * inputs.probe[0, 0].numel() * (explainer.options.get("samples", 1) if explainer else 1)
-    if work > COPY_REPAID_AFTER and not (explainer and explainer.kind == "custom"):
-        return frozen_copy(model, inputs.probe, exact=True), size
-    return model, size
+    work = count * pixels * (explainer.options.get("samples", 1) if explainer else 1)
+    if explainer and explainer.kind == "cam" and model.device.type == "cpu":
+        size = min(size, max(4, CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels))
+    if work <= COPY_REPAID_AFTER * (40 if inputs.probe.is_cuda else 1) or (explainer and explainer.kind == "custom"):
+        return model, size
+    fast = frozen_copy(model, inputs.probe, exact=True)
+    if isinstance(fast, Tuned) and explainer and explainer.compute in (lime, rise):
+        fast.for_samples = frozen_copy(model, inputs.probe)
+    return fast, size
 
 
 def _checked_classes(classes: Any, inputs: Inputs) -> Tensor:

@@ -98,7 +98,7 @@ def _lime_one(model: Scorer, image: Tensor, label: Tensor, logits: Tensor, sampl
 
 def _probabilities(model: Scorer, variants: Tensor, classes: Tensor) -> Tensor:
     """M×N×C×H×W variants of N images to M×N probabilities of their classes."""
-    scores = model(variants.flatten(0, 1)).softmax(1)
+    scores = (getattr(model, "for_samples", None) or model)(variants.flatten(0, 1)).softmax(1)
     return scores.gather(1, classes.repeat(len(variants))[:, None]).view(len(variants), -1)
 
 

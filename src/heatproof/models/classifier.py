@@ -169,8 +169,9 @@ def class_gradient(logits: Tensor, classes: Tensor, by: Tensor, differentiable: 
     """Zero where a model cuts its own graph, which the audit's checks then report."""
     if not logits.requires_grad:
         return torch.zeros_like(by)
-    chosen = torch.zeros_like(logits).scatter_(1, classes[:, None], 1.0)
-    return torch.autograd.grad(logits, by, chosen, create_graph=differentiable, materialize_grads=True)[0]
+    with torch.enable_grad():
+        chosen = logits.gather(1, classes[:, None]).sum()
+    return torch.autograd.grad(chosen, by, create_graph=differentiable, materialize_grads=True)[0]
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:

@@ -28,6 +28,8 @@ class Tuned(Classifier):
         nn.Module.__init__(self)
         vars(self).update(vars(model.clone()))
         self.speedups: list[str] = []
+        self.for_samples: Classifier | None = None
+        """A rounder copy, for passes whose results are averaged by the hundred."""
         self._head: str | None = None
         self._folded: dict[str, str] = {}
         self._recorded: RecordedPass | None = None
