@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import tiny_cnn
+from helpers import Wrapped, tiny_cnn
 from PIL import Image
 
 import heatproof as hp
@@ -97,7 +97,7 @@ def test_targets():
         ({"eps": 8}, "Did you mean 8/255"),
         ({"eps": -0.1}, "eps"),
         ({"goal": "dual-targetted"}, "Did you mean 'dual-targeted'"),
-        ({"steps": 0}, "Steps must be above 0"),
+        ({"steps": 0}, "Steps must be a whole number above 0"),
         ({"target_class": 10}, "Unknown class"),
         ({"stratgy": "random"}, "Did you mean 'strategy'"),
         ({"gamma": 0.5}, "nothing to tune"),
@@ -106,3 +106,23 @@ def test_targets():
 def test_bad_settings_are_refused(model, images, labels, options, cause):
     with pytest.raises(hp.InputError, match=cause):
         hp.attack(model, images, labels, **options)
+
+
+def test_batches_shrink_when_memory_runs_out(example):
+    def cramped(x):
+        if len(x) > room:
+            raise torch.OutOfMemoryError
+        return x
+
+    found, images = [], example[0][:9]
+    for room in (9, 3):  # noqa: B007
+        found.append(hp.attack(Wrapped(cramped), images, goal="pp-targeted", steps=1, tuned=False))
+    assert found[1].maps.shape == (9, 28, 28)
+    assert torch.allclose(found[0].clean_maps, found[1].clean_maps, atol=1e-5)
+    assert (found[0].images - found[1].images).abs().mean() < 1e-3 < (found[1].images - images).abs().mean()
+
+
+@pytest.mark.parametrize("options", [{"eps": "8/255"}, {"steps": 2.5}, {"goal": ["po"]}, {"batch_size": "8"}])
+def test_an_argument_of_the_wrong_type_is_named(model, images, options):
+    with pytest.raises(hp.InputError, match=f"(?i){next(iter(options)).replace('_', ' ')}"):
+        hp.attack(model, images, **options)

@@ -1,18 +1,35 @@
-"""The manual's snippets run, and its commands are understood."""
+"""The manual's snippets and commands run."""
 
+import json
 import re
 import shlex
 from pathlib import Path
 
 import pytest
-import typer
 
-from heatproof.cli.main import app
+import heatproof as hp
+from heatproof.data.pixels import save_png
 from heatproof.studies.jobs import expand
 from heatproof.studies.spec import read_study
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+STAND_INS = {  # for what needs a network, a GPU or a cluster
+    "timm:resnet18.a1_in1k": "example",
+    "MODEL": "example",
+    "$RESNET": "--model example --data example",
+    "--data cifar10-train.npz --test-data cifar10-test.npz": "",
+    "--device cuda": "",
+    "ADDRESS": "local",
+    '--ray "$head:6379" --out /shared/defenses': "--dry-run",
+}
+QUICKER = {  # a later option replaces an earlier one
+    "audit": "--limit 6 --steps 2",
+    "harden": "--limit 64 --epochs 1 --audit-images 4 --steps 2",
+    "train": "--limit 64 --epochs 1",
+    "leak": "--limit 40 --queries 24 --epochs 1 --seeds 1",
+    "study": "--scale smoke",
+}
 
 
 def blocks(language):
@@ -35,12 +52,33 @@ def test_study_files_expand(block):
     assert expand(read_study("s.toml"))
 
 
-@pytest.mark.parametrize("block", blocks("sh"))
-def test_commands_have_only_real_options(block):
-    commands = typer.main.get_command(app).commands
-    for line in re.findall(r"heatproof (\w.*)", block):
+def commands(page):
+    """Those in shell blocks and in running text, in their order. A bare name in text is no command."""
+    found = re.findall(r"^heatproof (.+)|/heatproof (.+)|`heatproof ([a-z]+\s[^`]+)`", page.read_text(), re.M)
+    return ["".join(each) for each in found]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
+def test_commands_run(page, cli, spawn, model, images, labels):
+    for number, image in enumerate(images):
+        save_png(image, Path("photos", f"{number}.png"))
+    for name in ("RUN", "RUN…"):
+        hp.write_run(hp.audit(model, images, labels, "po", steps=1), name)
+    for number, line in enumerate(commands(page)):
+        for written, stand_in in STAND_INS.items():
+            line = line.replace(written, stand_in)
         name, *arguments = shlex.split(line, comments=True)
-        assert commands[name].make_context(name, arguments).params is not None
+        arguments += QUICKER.get(name, "").split() + ["--out", f"out-{number}"] * ("--out" not in arguments)
+        if "--labels" in arguments:
+            label_the_maps(Path(arguments[arguments.index("--out") + 1]))
+        status, printed = (spawn(name, *arguments).wait(), "") if "--ray" in arguments else cli(name, *arguments)
+        assert status == ("--fail-if" in arguments), f"{line}\n{printed}"
+
+
+def label_the_maps(folder):
+    distances = json.loads((folder / "distances.json").read_text())
+    for name in ("a.csv", "b.csv"):
+        Path(name).write_text("map,close\n" + "".join(f"{key},{far < 0.13}\n" for key, far in distances.items()))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from numbers import Integral, Real
 from typing import TypeVar
 
 T = TypeVar("T")
+_COUNTS = ("steps", "attack_steps", "audit_steps", "audit_images", "batch_size", "limit", "queries", "samples", "seeds")
 
 
 class InputError(ValueError):
@@ -19,7 +21,7 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
 
 
 def choose(kind: str, name: str, table: Mapping[str, T]) -> T:
-    if name not in table:
+    if not isinstance(name, str) or name not in table:
         raise unknown(kind, name, table)
     return table[name]
 
@@ -31,5 +33,7 @@ def listing(items: Iterable[object], most: int = 5) -> str:
 
 def require_positive(**values: float | None) -> None:
     for name, value in values.items():
-        if value is not None and not 0 < value < float("inf"):
-            raise InputError(f"{name.replace('_', ' ').capitalize()} must be above 0, but is {value}.")
+        whole = name in _COUNTS
+        if value is not None and not (isinstance(value, Integral if whole else Real) and 0 < value < float("inf")):
+            kind = "a whole number" if whole else "a number"
+            raise InputError(f"{name.replace('_', ' ').capitalize()} must be {kind} above 0, but is {value!r}.")

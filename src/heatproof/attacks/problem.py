@@ -1,6 +1,7 @@
 """An attack's settings, and one goal on one batch of images."""
 
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 
 import torch
@@ -40,6 +41,8 @@ class AttackSettings:
         choose("strategy", self.strategy, STRATEGIES)
         choose("objective", self.objective, OBJECTIVES)
         require_positive(steps=self.steps, step_size=self.step_size)
+        if not isinstance(self.eps, Real):
+            raise InputError(f"eps must be a number, such as 8 / 255, but is {self.eps!r}.")
         if not 0 <= self.eps < (1 if self.norm == "linf" else float("inf")):
             mend = f" Did you mean {self.eps:g}/255?" if 1 <= self.eps < 256 else ""
             raise InputError(f"eps is {self.eps:g}, but it is measured on pixels in [0, 1].{mend}")
