@@ -21,7 +21,7 @@ from heatproof.extraction.methods import METHODS
 from heatproof.report.folder import read_run
 
 ONE_OF_EACH = ("gradcam", "smoothgrad", "dual-targeted", "anchor", "joint", "folder")
-STUDY_JOBS = 40
+STUDY_JOBS = 100
 
 
 def cases(count):

@@ -10,16 +10,16 @@ from torch import Tensor
 from heatproof.data.labels import read_labels
 from heatproof.errors import InputError
 from heatproof.explainers.base import Explained, Explainer
-from heatproof.explainers.perturbation import lime, rise
+from heatproof.explainers.perturbation import lime, rise, sampled_by
 from heatproof.explainers.table import Method, get_explainer
 from heatproof.inputs import Device, Inputs, Model, prepare
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
-from heatproof.models.fast import Tuned, frozen_copy
+from heatproof.models.fast import frozen_copy, has_batch_norm
 from heatproof.runtime import isolated
 
-COPY_REPAID_AFTER = 500_000
-"""Pixels through the model, past which building and checking a faster copy saves time."""
+FEWEST_PASSES, FEWEST_PIXELS, WEIGHTS_PER_PIXEL = 48, 500_000, 32
+"""The work past which building and checking a faster copy saves time."""
 CACHED_PIXELS_PER_THREAD = 2**14
 
 
@@ -50,17 +50,19 @@ def explain_batches(
 
 def explaining_copy(inputs: Inputs, explainer: Explainer | None) -> tuple[Classifier, int]:
     """The model to explain all of `inputs` with, and its batch size."""
-    model, count, pixels = inputs.model, len(inputs.data), inputs.probe[0, 0].numel()
-    size = fitting_batch_size(model, inputs.probe, model) if count > 2 else 2
-    work = count * pixels * (explainer.options.get("samples", 1) if explainer else 1)
-    if explainer and explainer.kind == "cam" and model.device.type == "cpu":
-        size = min(size, max(4, CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels))
-    if work <= COPY_REPAID_AFTER * (40 if inputs.probe.is_cuda else 1) or (explainer and explainer.kind == "custom"):
+    model, probe, count = inputs.model, inputs.probe, len(inputs.data)
+    kind, pixels = explainer and explainer.kind, probe[0, 0].numel()
+    if kind == "cam" and not probe.is_cuda:  # these keep no graph, and run fastest inside the caches
+        size = max(1, min(4, 2**20 // pixels), CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
+    else:
+        size = fitting_batch_size(model, probe, model) if count > 2 else 2
+    passes = count * (explainer.options.get("samples", 1) if explainer else 1) / (40 if probe.is_cuda else 1)
+    weights = sum(weight.numel() for weight in model.parameters())
+    if kind == "custom" or passes < FEWEST_PASSES or passes * pixels < max(FEWEST_PIXELS, weights / WEIGHTS_PER_PIXEL):
         return model, size
-    fast = frozen_copy(model, inputs.probe, exact=True)
-    if isinstance(fast, Tuned) and explainer and explainer.compute in (lime, rise):
-        fast.for_samples = frozen_copy(model, inputs.probe)
-    return fast, size
+    if explainer and explainer.compute in (lime, rise):
+        return sampled_by(model, frozen_copy(model, probe)), size
+    return frozen_copy(model, probe, exact=True) if has_batch_norm(model) else model, size
 
 
 def _checked_classes(classes: Any, inputs: Inputs) -> Tensor:

@@ -1,5 +1,6 @@
 """Maps from how the class's probability changes as parts of the image are hidden."""
 
+import copy
 import math
 from collections.abc import Callable
 
@@ -68,6 +69,13 @@ def mask(model: Classifier, images: Tensor, classes: Tensor | None, _: bool, sam
     return logits, removed.detach()
 
 
+def sampled_by(model: Classifier, rounder: Scorer) -> Classifier:
+    """The same model, but `rise` and `lime` score their samples with `rounder`, whose errors average out."""
+    twin = copy.copy(model)
+    vars(twin)["for_samples"] = rounder
+    return twin
+
+
 def superpixels(image: Tensor) -> Tensor:
     """About fifty SLIC segments, numbered from 0. LIME's own quickshift finds one or two in a small image."""
     from skimage.segmentation import slic
@@ -98,7 +106,7 @@ def _lime_one(model: Scorer, image: Tensor, label: Tensor, logits: Tensor, sampl
 
 def _probabilities(model: Scorer, variants: Tensor, classes: Tensor) -> Tensor:
     """M×N×C×H×W variants of N images to M×N probabilities of their classes."""
-    scores = (getattr(model, "for_samples", None) or model)(variants.flatten(0, 1)).softmax(1)
+    scores = getattr(model, "for_samples", model)(variants.flatten(0, 1)).softmax(1)
     return scores.gather(1, classes.repeat(len(variants))[:, None]).view(len(variants), -1)
 
 

@@ -28,8 +28,6 @@ class Tuned(Classifier):
         nn.Module.__init__(self)
         vars(self).update(vars(model.clone()))
         self.speedups: list[str] = []
-        self.for_samples: Classifier | None = None
-        """A rounder copy, for passes whose results are averaged by the hundred."""
         self._head: str | None = None
         self._folded: dict[str, str] = {}
         self._recorded: RecordedPass | None = None
@@ -118,16 +116,23 @@ def trainable_copy(model: Classifier, images: Tensor, closed_form: bool) -> Clas
     return (_tune(model, images, changes, _bfloat16) or model.clone()).thawed()
 
 
+def has_batch_norm(model: Classifier) -> bool:
+    return any(isinstance(part, nn.BatchNorm2d) for part in model.modules())
+
+
 def _tune(model: Classifier, images: Tensor, exact: list[Change], rounding: Change | None) -> Tuned | None:
     """The exact changes are checked in float32 first, where bfloat16's tolerance cannot hide a mistake."""
     probe = images[:2]
     with_layer = model.has_layer(probe)
     expected = _behaviour(model, probe, with_layer)
 
-    def attempt(changes: list[Change]) -> Tuned | None:
+    if with_layer and not torch.allclose(expected[2], expected[2][..., :1, :1]):  # spares a doomed copy
+        exact = [change for change in exact if change is not _closed_form_head]
+
+    def attempt(changes: list[Change], start: Tuned | None = None) -> Tuned | None:
         with suppress(Exception):  # a user's module may object to a speed-up in any way
-            fast = Tuned(model)
-            fast.speedups = [name for change in changes if (name := change(fast, probe))]
+            fast = start or Tuned(model)
+            fast.speedups += [name for change in changes if (name := change(fast, probe))]
             tolerance = BFLOAT16_TOLERANCE if fast._bfloat16 else FLOAT32_TOLERANCE
             # ReLU masks flip in bfloat16, so gradients through the head are held to it in float32 only.
             pairs = list(zip(_behaviour(fast, probe, with_layer), expected))[: 2 if fast._bfloat16 else 3]
@@ -141,7 +146,9 @@ def _tune(model: Classifier, images: Tensor, exact: list[Change], rounding: Chan
         for change in exact:
             if fast := attempt([*kept, change]):
                 kept, best = [*kept, change], fast
-    return (rounding and has_fast_bfloat16(model.device) and attempt([*kept, rounding])) or best
+    if rounding and has_fast_bfloat16(model.device):
+        return attempt([rounding], best) or (attempt(kept) if kept else None)  # a failure has spoilt `best`
+    return best
 
 
 def _behaviour(model: Classifier, images: Tensor, with_layer: bool) -> list[Tensor]:
@@ -155,6 +162,8 @@ def _behaviour(model: Classifier, images: Tensor, with_layer: bool) -> list[Tens
 
 def _fold_batch_norms(fast: Tuned, images: Tensor) -> str | None:
     """Pairs are found by watching one pass, which works where tracing does not."""
+    if not has_batch_norm(fast):
+        return None
     names = {part: name for name, part in fast.module.named_modules()}
     explained = {layer.name for layer in fast._layers.values()}
     calls: Counter[nn.Module] = Counter()
