@@ -86,7 +86,7 @@ DEFENSES = {
             "trades",
             adversarial.trades,
             against_own_prediction,
-            replace(FINE_TUNING, weights=Weights(prediction=2), eps_share=1),
+            replace(FINE_TUNING, eps_share=1),
             _published_vanilla(0.01, 6, 2e-4),
             limits=_COSTS_ACCURACY,
         ),
