@@ -19,7 +19,6 @@ from heatproof.attacks.objectives import Surrogate
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.metrics.maps import mse
 from heatproof.models.fast import frozen_copy
-from heatproof.models.paired import PairedConv
 
 
 def test_in_place_relu_after_the_layer_gives_the_same_map(images):
@@ -422,20 +421,3 @@ def test_accuracy_near_chance_names_both_likely_causes(model, example):
     assert "normalisation" in failed_checks(found)["accuracy"]
     assert "class order" in failed_checks(found)["accuracy"]
     assert found["verdict"]["level"] == "inconclusive"
-
-
-@pytest.mark.parametrize("width", [6, 7])
-def test_a_convolution_on_pairs_of_columns_has_the_plain_ones_values_and_derivatives(width):
-    plain = nn.Conv2d(16, 16, 3, padding=1).double().requires_grad_(False)
-    assert PairedConv.suits(plain)
-    paired = PairedConv(16, 16, 3, padding=1).double().requires_grad_(False)
-    paired.load_state_dict(plain.state_dict())
-    paired.refresh()
-    images = torch.rand(2, 16, 5, width).double().contiguous(memory_format=torch.channels_last).requires_grad_()
-
-    def derivatives(conv):
-        output = conv(images).relu_()
-        (first,) = torch.autograd.grad(output.square().sum(), images, create_graph=True)
-        return output, first, torch.autograd.grad(first.square().sum(), images)
-
-    torch.testing.assert_close(derivatives(paired), derivatives(plain))

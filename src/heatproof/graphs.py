@@ -75,7 +75,9 @@ class RecordedPass:
         with torch.cuda.device(sample.device):
             if not rehearse(lambda: torch.autograd.grad(self._function(copy).sum(), copy))[1]:
                 return self._function
-            return torch.cuda.make_graphed_callables(self._function, (sample,), 0)  # type: ignore[return-value]
+            with warnings.catch_warnings():  # PyTorch warms up on one stream, records on another, and warns of it
+                warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")
+                return torch.cuda.make_graphed_callables(self._function, (sample,), 1)  # type: ignore[return-value]
 
 
 def rehearse(work: Callable[[], T]) -> tuple[T, bool]:

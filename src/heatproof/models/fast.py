@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,6 @@ from heatproof.graphs import RecordedPass
 from heatproof.models.classifier import Classifier, Tap, at_least_float32
 from heatproof.models.layers import watching
 from heatproof.models.outputs import two_sided
-from heatproof.models.paired import PairedConv
 from heatproof.runtime import has_fast_bfloat16
 
 FLOAT32_TOLERANCE = 2e-4
@@ -83,9 +82,6 @@ class Tuned(Classifier):
             state[f"{conv}.weight"], state[f"{conv}.bias"] = folded
         for name, tensor in self.module.state_dict().items():
             tensor.copy_(state[name])
-        for part in self.module.modules():
-            if isinstance(part, PairedConv):
-                part.refresh()
 
     def _run(self, images: Tensor) -> Tensor:
         if not self._bfloat16:
@@ -215,7 +211,4 @@ def _bfloat16_weights(fast: Tuned, images: Tensor) -> str | None:
     for part in fast.module.modules():
         if isinstance(part, nn.Conv2d | nn.Linear) and part is not fast.head:
             part.to(torch.bfloat16)
-        if fast.device.type == "cuda" and PairedConv.suits(part):
-            part.__class__ = PairedConv
-            cast(PairedConv, part).refresh()
     return _bfloat16(fast, images)
