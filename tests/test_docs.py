@@ -53,9 +53,10 @@ def test_study_files_expand(block):
 
 
 def commands(page):
-    """Those in shell blocks and in running text, in their order. A bare name in text is no command."""
-    found = re.findall(r"^heatproof (.+)|/heatproof (.+)|`heatproof ([a-z]+\s[^`]+)`", page.read_text(), re.M)
-    return ["".join(each) for each in found]
+    """Those in shell blocks, then those in running text. A bare name in text is no command."""
+    parts = page.read_text().split("```")
+    in_blocks = re.findall(r"(?:^|/)heatproof (.+)", "".join(parts[1::2]), re.M)
+    return in_blocks + re.findall(r"`heatproof ([a-z]+\s[^`]+)`", "".join(parts[::2]))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
