@@ -68,11 +68,13 @@ def fit(
     steps = max(1, round(per_epoch * schedule.epochs))
     best = _resume(checkpoint, module, step.optimisers, log)
     good, saved_at = _snapshot(module), time.perf_counter()
+    batches: tuple[Tensor, ...] = ()
     with own_stream(device):
         while log.step < steps:
             epoch, position = divmod(log.step, per_epoch)
             progress(f"epoch {epoch + 1} of {math.ceil(schedule.epochs)}", log.step / steps)
-            batches = torch.randperm(count, generator=seeded(seed, epoch)).tensor_split(per_epoch)
+            if position == 0 or not batches:
+                batches = torch.randperm(count, generator=seeded(seed, epoch)).tensor_split(per_epoch)
             stretch = batches[position : position + min(STEPS_BETWEEN_LOOKS[device.type == "cuda"], steps - log.step)]
             if not step.take((fetch(rows) for rows in stretch), steps, seed):
                 module.load_state_dict(good)
