@@ -137,3 +137,14 @@ def test_keep_best_ends_on_the_best_epoch_by_validation():
     fit(net, 4, lambda *_: {"size": net[0].weight.sum()}, Schedule(3, 0.1, keep_best=True), validate=validate)
     assert torch.equal(net[0].weight, seen[1])
     assert not torch.equal(seen[1], seen[2])
+
+
+def test_a_loss_may_have_other_terms_at_each_step():
+    net = tiny_cnn()
+
+    def losses(_, progress):
+        zero = 0 * net[0].weight.sum()
+        return {"always": zero + 1} | ({"late": zero + 8} if progress > 0.6 else {})
+
+    (epoch,) = fit(net, 4, losses, Schedule(1, 0.1, batch_size=1)).epochs
+    assert (epoch["always"], epoch["late"]) == (1, 2)

@@ -112,20 +112,23 @@ class _Step:
     def take(self, batches: Iterable[tuple[Tensor, ...]], steps: int, seed: int) -> bool:
         """Train on each batch, and say whether all stayed finite. Only the end waits for a GPU."""
         log, device, started = self._log, self._weights[0].device, time.perf_counter()
-        values = []
+        values, names = [], []
         reseed(seed, log.step)  # a data set may augment as it is read
         for batch in batches:
             self._schedule.set_rate(self.optimisers, log.step, steps)
             inputs = *(send(each, device) for each in batch), torch.full((), log.step / steps, device=device)
             values.append(self._recorded(self._run, inputs) if self._recorded else self._run(*inputs))
+            names += [*self._names, None]  # a user's loss may have other terms at each step
             log.step += 1
             reseed(seed, log.step)
-        *sums, gradient_size = torch.stack(values).sum(0).tolist()
-        log.sums = {name: log.sums.get(name, 0) + total for name, total in zip(self._names, sums)}
+        numbers = torch.cat(values).tolist()
+        for name, number in zip(names, numbers):
+            if name is not None:
+                log.sums[name] = log.sums.get(name, 0) + number
         spent = time.perf_counter() - started
         log.seconds["attacks"] += spent * self._attack_share
         log.seconds["training"] += spent * (1 - self._attack_share)
-        return math.isfinite(sum(sums) + gradient_size)
+        return math.isfinite(sum(numbers))
 
     def _run(self, *inputs: Tensor) -> Tensor:
         """The loss terms, and the size of their gradient."""
