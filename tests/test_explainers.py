@@ -7,6 +7,7 @@ from helpers import scaled, tiny_cnn
 from torch import nn
 
 import heatproof as hp
+from heatproof.explainers.base import with_sharper_gradient
 from heatproof.explainers.perturbation import superpixels
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.metrics.maps import mse, pcc
@@ -129,3 +130,13 @@ def test_explain_writes_arrays_and_overlays(cli, model, images, tmp_path):
     assert cli("explain", "--model", "example", "--data", "d.npz", "--target-class", "Bag", "--out", "e")[0] == 0
     assert np.allclose(np.load("e/maps.npy"), hp.explain(model, images, classes=8))
     assert len(list(tmp_path.glob("e/overlays/*.png"))) == 6
+
+
+def test_a_sharper_gradient_changes_no_value_and_favours_fine_detail():
+    evidence = torch.randn(1, 8, 8, requires_grad=True)
+    sharper = with_sharper_gradient(evidence, (32, 32))
+    checks = (-1.0) ** (torch.arange(8)[:, None] + torch.arange(8))
+    fine, flat = (torch.autograd.grad((sharper * each).sum(), evidence, retain_graph=True)[0] for each in (checks, 1))
+    assert torch.equal(sharper, evidence)
+    assert torch.allclose(flat, torch.ones_like(flat), atol=1e-4)
+    assert (fine * checks).mean() > 3

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from heatproof.attacks.loop import Objective, Outcome
 from heatproof.attacks.problem import MISSED, Problem
-from heatproof.explainers.base import Explained, Explainer, resize, to_maps
+from heatproof.explainers.base import Explained, Explainer, resize, to_maps, with_sharper_gradient
 from heatproof.metrics.maps import mse, pcc
 from heatproof.models.classifier import Classifier
 from heatproof.models.smoothing import SmoothReLUs
@@ -97,13 +97,14 @@ class FlipLoss(Objective):
 class AdaptiveLoss(Objective):
     """The map loss of one class, plus λ·relu(margin) to make that class win. λ adapts for each image.
 
-    With `classes` None it follows the prediction, and constrains nothing.
+    With `classes` None it follows the prediction, and constrains nothing. `opening` is "anticorrelate" or "invert" to
+    move a map, or "draw" to fit one.
     """
 
     FIRST_WEIGHT, RAISE, LOWER = 0.04, 1.3, 0.95
     WANTED_MARGIN, SAFE_MARGIN = 0.03, 0.008
     """As shares of the logits' scale. The safe one outlasts the step from bfloat16 to float32."""
-    WARM_UP, LEAK = 0.3, 0.3
+    WARM_UP, LEAK, SKETCH_STEPS = 0.3, 0.3, 20
 
     def __init__(self, surrogate: Surrogate, problem: Problem, classes: Tensor | None, opening: str | None) -> None:
         self.surrogate, self.problem, self.classes, self.opening = surrogate, problem, classes, opening
@@ -136,4 +137,12 @@ class AdaptiveLoss(Objective):
                 return mse(to_maps(found.evidence, found.size), (reference < 0.5).to(reference))
         # A fading leak lets gradient into the regions that ReLU has switched off.
         leak = 0 if self.problem.goal.explanation == "keep" else self.LEAK * (1 - progress)
-        return self.problem.distance(to_maps(F.leaky_relu(found.evidence, leak), found.size))
+        sketching = 1.2 - progress * self.problem.settings.budget / self.SKETCH_STEPS if self.opening == "draw" else 0
+        evidence = with_sharper_gradient(found.evidence, found.size) if sketching > 0 else found.evidence
+        evidence = F.leaky_relu(evidence, leak)
+        distance = self.problem.distance(to_maps(evidence, found.size))
+        if sketching <= 0 or self.problem.goal.explanation != "match":
+            return distance
+        # Scaling by the two extreme pixels makes the MSE rough, so the shape is fitted by correlation first.
+        misfit = 2 * reference.var((1, 2)) * (1 - pcc(resize(evidence, found.size), reference))
+        return distance.lerp(misfit, min(1, sketching))

@@ -9,11 +9,13 @@ from torch import Tensor
 from heatproof.attacks.goals import GOALS, Goal
 from heatproof.attacks.objectives import AdaptiveLoss, FlipLoss, PaperLoss, Surrogate
 from heatproof.attacks.problem import AttackSettings, Problem
-from heatproof.attacks.rules import APGD, AnnealedAdam, FixedSteps
+from heatproof.attacks.rules import APGD, AnnealedAdam, BriskAdam, FixedSteps
 from heatproof.attacks.search import Arena, Search
 
 PAPER_PO_STEPS = 7
 WORTH_ANOTHER_ROUND, MOST_FURTHER_ROUNDS = 0.003, 3
+FIRST_ROUNDS = {"keep": (0.3, "draw"), "match": (0.6, "draw"), "disrupt": (0.6, "anticorrelate")}
+"""The rate and the opening, by what is wanted of the map."""
 
 
 class Campaign:
@@ -125,8 +127,7 @@ def _keep_prediction(search: Search, surrogate: Surrogate) -> None:
 
 
 def _first_round(search: Search, surrogate: Surrogate, chosen: Tensor, classes: Tensor) -> None:
-    rate = 0.3 if search.problem.goal.explanation == "keep" else 0.6
-    _map_round(search, surrogate, chosen, classes, rate, "anticorrelate", 0)
+    _map_round(search, surrogate, chosen, classes, *FIRST_ROUNDS[search.problem.goal.explanation], 0)
 
 
 def _later_rounds(search: Search, surrogate: Surrogate, chosen: Tensor, resume: bool) -> None:
@@ -155,7 +156,7 @@ def _map_round(
         chosen,
         max(1, round(share * search.problem.settings.budget)),
         lambda part, rows: AdaptiveLoss(surrogate, part, _rows(classes, rows), opening),
-        lambda: AnnealedAdam(rate),
+        lambda: (BriskAdam if opening == "draw" else AnnealedAdam)(rate),
         lambda part, rows: part.start(0.5, number) if start is None else start[rows],
     )
 

@@ -33,6 +33,8 @@ class AnnealedAdam(Rule):
     """
 
     MOMENTUM, MEMORY, LOOKAHEAD, LAST_RATE = 0.85, 0.7, 0.15, 0.005
+    FALL = 1.0
+    """The cosine's exponent."""
 
     def __init__(self, first_rate: float) -> None:
         self.first_rate = first_rate
@@ -43,12 +45,19 @@ class AnnealedAdam(Rule):
             self.velocity, self.power = torch.zeros_like(gradient), torch.zeros_like(gradient)
         self.velocity.lerp_(gradient, 1 - self.MOMENTUM)
         direction = self.velocity.lerp(gradient, self.LOOKAHEAD)
-        rate = ball.eps * (self.LAST_RATE + self.first_rate * (1 + math.cos(math.pi * step / steps)) / 2)
+        share = ((1 + math.cos(math.pi * step / steps)) / 2) ** self.FALL
+        rate = ball.eps * (self.LAST_RATE + self.first_rate * share)
         if not isinstance(ball, LInfinity):
             return ball.project(images - rate * 0.6 * ball.steepest(direction))
         self.power.mul_(self.MEMORY).addcmul_(gradient, gradient, value=1 - self.MEMORY)
         rate = rate * (math.sqrt(1 - self.MEMORY ** (step + 1)) / (1 - self.MOMENTUM ** (step + 1)))
         return ball.project(images.addcdiv(direction.mul_(-rate), self.power.sqrt().add_(1e-8)))
+
+
+class BriskAdam(AnnealedAdam):
+    """Forgets sooner and slows down later, which suits a map that can be drawn almost exactly."""
+
+    MEMORY, FALL = 0.5, 0.75
 
 
 class APGD(Rule):

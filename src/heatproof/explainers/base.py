@@ -84,6 +84,22 @@ def _upsampling(old: int, new: int, dtype: torch.dtype, device: torch.device) ->
     return F.interpolate(torch.eye(old, dtype=dtype, device=device)[None], new, mode="linear")[0]
 
 
+def with_sharper_gradient(evidence: Tensor, size: tuple[int, ...]) -> Tensor:
+    """The same values. Upsampling blurs the gradient by a coarse grid, so that fine detail would be fitted last."""
+    if evidence.shape[1:] == size:
+        return evidence
+    rows, columns = (_sharpening(old, new).to(evidence) for old, new in zip(evidence.shape[1:], size))
+    return evidence.detach() + rows @ (evidence - evidence.detach()) @ columns
+
+
+@cache
+@torch.inference_mode(False)
+def _sharpening(old: int, new: int) -> Tensor:
+    upsampling = _upsampling(old, new, torch.float64, torch.device("cpu"))
+    strengths, patterns = torch.linalg.eigh(upsampling @ upsampling.T * (old / new))
+    return patterns * strengths.clamp_min(0.2) ** -0.75 @ patterns.T
+
+
 def copies_per_pass(images: Tensor) -> int:
     """How many variants of this batch a sampling explainer may put through the model at once."""
     budget = PIXELS_PER_PASS * (16 if images.is_cuda else 1)

@@ -18,7 +18,7 @@ from heatproof.models.zoo import runs_user_code
 from heatproof.plugins import source_file
 from heatproof.studies.spec import Defense, Model, Study
 
-VERSIONS = {"train": 1, "search-defense": 2, "harden": 2, "search-attack": 2, "audit": 2, "leak": 2}
+VERSIONS = {"train": 1, "search-defense": 3, "harden": 2, "search-attack": 2, "audit": 3, "leak": 2}
 """Raise one when a change makes that kind's stored results stale."""
 
 
