@@ -1,12 +1,12 @@
-"""Errors that the user can mend."""
+"""Errors that the user can mend, and the checks of names and numbers that raise them."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from fractions import Fraction
 from numbers import Integral, Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
-_COUNTS = ("steps", "attack_steps", "audit_steps", "audit_images", "batch_size", "limit", "queries", "samples", "seeds")
 
 
 class InputError(ValueError):
@@ -32,8 +32,22 @@ def listing(items: Iterable[object], most: int = 5) -> str:
 
 
 def require_positive(**values: float | None) -> None:
+    _require_above_zero(Real, "a number", values)
+
+
+def require_counts(**values: int | None) -> None:
+    _require_above_zero(Integral, "a whole number", values)
+
+
+def read_number(text: str) -> float:
+    try:
+        return float(Fraction(text.strip()))
+    except (ValueError, ZeroDivisionError, OverflowError) as error:
+        raise InputError(f"Cannot read {text!r}. Write a number such as 0.03 or 8/255.") from error
+
+
+def _require_above_zero(kind: Any, wording: str, values: Mapping[str, Any]) -> None:
+    """None stands for a default, and passes."""
     for name, value in values.items():
-        whole = name in _COUNTS
-        if value is not None and not (isinstance(value, Integral if whole else Real) and 0 < value < float("inf")):
-            kind = "a whole number" if whole else "a number"
-            raise InputError(f"{name.replace('_', ' ').capitalize()} must be {kind} above 0, but is {value!r}.")
+        if value is not None and not (isinstance(value, kind) and 0 < value < float("inf")):
+            raise InputError(f"{name.replace('_', ' ').capitalize()} must be {wording} above 0, but is {value!r}.")

@@ -12,7 +12,7 @@ from heatproof.attacks.problem import AttackSettings
 from heatproof.attacks.recipes import Campaign
 from heatproof.attacks.search import Arena
 from heatproof.attacks.targets import make_target
-from heatproof.errors import choose, require_positive, unknown
+from heatproof.errors import choose, require_counts, unknown
 from heatproof.explainers.table import Method, get_explainer
 from heatproof.inputs import Device, Inputs, Model, prepare
 from heatproof.runtime import isolated
@@ -73,7 +73,7 @@ def attack_settings(**options: Any) -> AttackSettings:
 def build_arena(
     inputs: Inputs, explainer: Method, settings: AttackSettings, tuned: bool = True, batch_size: int | None = None
 ) -> Arena:
-    require_positive(batch_size=batch_size)
+    require_counts(batch_size=batch_size)
     target = make_target(settings.target, (inputs.probe.shape[2], inputs.probe.shape[3]), settings.tau)
     return Arena.build(inputs.model, get_explainer(explainer), target, inputs.probe, tuned, batch_size)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from heatproof.attacks.balls import NORMS, PerImage
 from heatproof.attacks.goals import OBJECTIVES, STRATEGIES, Goal
-from heatproof.errors import InputError, choose, require_positive
+from heatproof.errors import InputError, choose, require_counts, require_positive
 from heatproof.metrics.maps import mse, pcc
 from heatproof.runtime import uniform_per_image
 
@@ -40,7 +40,8 @@ class AttackSettings:
         choose("norm", self.norm, NORMS)
         choose("strategy", self.strategy, STRATEGIES)
         choose("objective", self.objective, OBJECTIVES)
-        require_positive(steps=self.steps, step_size=self.step_size)
+        require_counts(steps=self.steps)
+        require_positive(step_size=self.step_size)
         if not isinstance(self.eps, Real):
             raise InputError(f"eps must be a number, such as 8 / 255, but is {self.eps!r}.")
         if not 0 <= self.eps < (1 if self.norm == "linf" else float("inf")):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from fractions import Fraction
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from heatproof.errors import InputError
+from heatproof.errors import InputError, read_number
 
 if TYPE_CHECKING:
     from heatproof.models.classifier import Classifier
@@ -52,11 +51,9 @@ Mirror = Annotated[bool | None, Option(help="Train on mirrored images too. By de
 
 def numbers(name: str, text: str) -> list[float]:
     try:
-        return [float(Fraction(part.strip())) for part in text.split(",")]
-    except (ValueError, ZeroDivisionError) as error:
-        raise InputError(
-            f"Cannot read {name} {text!r}. Write numbers such as 0.5 or 8/255, with commas between."
-        ) from error
+        return [read_number(part) for part in text.split(",")]
+    except InputError as error:
+        raise InputError(f"In {name}: {error} Put commas between several.") from error
 
 
 def number(name: str, text: str) -> float:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from heatproof.errors import InputError, require_positive
+from heatproof.errors import InputError, require_counts
 from heatproof.runtime import seeded
 
 
@@ -89,7 +89,7 @@ class ImageSet:
         return replace(self, positions=self.positions[rows], labels=None if self.labels is None else self.labels[rows])
 
     def sample(self, count: int | None, seed: int) -> Self:
-        require_positive(limit=count)
+        require_counts(limit=count)
         return self if count is None or count >= len(self) else self.split(count, seed)[0]
 
     def split(self, count: int, seed: int) -> tuple[Self, Self]:

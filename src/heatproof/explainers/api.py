@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +12,16 @@ from torch import Tensor
 from heatproof.data.labels import read_labels
 from heatproof.errors import InputError
 from heatproof.explainers.base import Explained, Explainer
-from heatproof.explainers.perturbation import lime, rise, sampled_by
+from heatproof.explainers.perturbation import lime, rise
 from heatproof.explainers.table import Method, get_explainer
 from heatproof.inputs import Device, Inputs, Model, prepare
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
 from heatproof.models.fast import frozen_copy, has_batch_norm
+from heatproof.models.kernels import can_speed_up
 from heatproof.runtime import isolated
 
-FEWEST_PASSES, FEWEST_PIXELS, WEIGHTS_PER_PIXEL = 48, 500_000, 32
+FEWEST_PASSES, FEWEST_PIXELS = 16, 500_000
 """The work past which building and checking a faster copy saves time."""
 CACHED_PIXELS_PER_THREAD = 2**14
 
@@ -42,27 +45,27 @@ def explain_batches(
 ) -> Iterator[tuple[Tensor, Tensor, Explained]]:
     """Yield row numbers, images and their explanations."""
     wanted = None if classes is None else _checked_classes(classes, inputs)
-    model, size = explaining_copy(inputs, explainer)
+    model, explainer, size = fit_for_the_job(inputs, explainer)
     for rows, images in inputs.data.batches(size, model.device):
         chosen = None if wanted is None else wanted[rows].to(model.device)
         yield rows, images, explainer(model, images, chosen)
 
 
-def explaining_copy(inputs: Inputs, explainer: Explainer | None) -> tuple[Classifier, int]:
-    """The model to explain all of `inputs` with, and its batch size."""
+def fit_for_the_job(inputs: Inputs, explainer: Explainer) -> tuple[Classifier, Explainer, int]:
+    """The model, explainer and batch size that explain all of `inputs` soonest."""
     model, probe, count = inputs.model, inputs.probe, len(inputs.data)
-    kind, pixels = explainer and explainer.kind, probe[0, 0].numel()
+    kind, pixels = explainer.kind, probe[0, 0].numel()
     if kind == "cam" and not probe.is_cuda:  # these keep no graph, and run fastest inside the caches
         size = max(1, min(4, 2**20 // pixels), CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
     else:
         size = fitting_batch_size(model, probe, model) if count > 2 else 2
-    passes = count * (explainer.options.get("samples", 1) if explainer else 1) / (40 if probe.is_cuda else 1)
-    weights = sum(weight.numel() for weight in model.parameters())
-    if kind == "custom" or passes < FEWEST_PASSES or passes * pixels < max(FEWEST_PIXELS, weights / WEIGHTS_PER_PIXEL):
-        return model, size
-    if explainer and explainer.compute in (lime, rise):
-        return sampled_by(model, frozen_copy(model, probe)), size
-    return frozen_copy(model, probe, exact=True) if has_batch_norm(model) else model, size
+    passes = count * explainer.options.get("samples", 1) / (40 if probe.is_cuda else 1)
+    if kind == "custom" or passes < FEWEST_PASSES or passes * pixels < FEWEST_PIXELS:
+        return model, explainer, size
+    if explainer.compute in (lime, rise):
+        return model, replace(explainer, compute=partial(explainer.compute, sampler=frozen_copy(model, probe))), size
+    gains = has_batch_norm(model) or (probe.is_cpu and can_speed_up(model))
+    return frozen_copy(model, probe, exact=True) if gains else model, explainer, size
 
 
 def _checked_classes(classes: Any, inputs: Inputs) -> Tensor:

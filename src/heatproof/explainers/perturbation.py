@@ -1,6 +1,5 @@
 """Maps from how the class's probability changes as parts of the image are hidden."""
 
-import copy
 import math
 from collections.abc import Callable
 
@@ -14,12 +13,23 @@ from heatproof.models.classifier import Classifier
 from heatproof.runtime import seeded
 
 Scorer = Callable[[Tensor], Tensor]
-"""Images to logits. `rise` and `lime` need no more of a model than this."""
+"""Images to logits. `rise` and `lime` need no more of a model than this.
+
+Their `sampler` may be a coarser copy of it, since its errors average out over the samples."""
 Result = tuple[Tensor, Tensor]
 
 
 @torch.no_grad()
-def rise(model: Scorer, images: Tensor, classes: Tensor | None, _: bool, samples: int, cells: int, seed: int) -> Result:
+def rise(
+    model: Scorer,
+    images: Tensor,
+    classes: Tensor | None,
+    _: bool,
+    samples: int,
+    cells: int,
+    seed: int,
+    sampler: Scorer | None = None,
+) -> Result:
     """Petsiuk et al. 2018: Σ p(x·M)·M over smooth random masks M.
 
     The probabilities are centred first, or a few hundred masks would mostly draw their own uneven coverage.
@@ -29,7 +39,7 @@ def rise(model: Scorer, images: Tensor, classes: Tensor | None, _: bool, samples
     weighted, coverage, total = torch.zeros_like(images[:, 0]), torch.zeros_like(images[0, 0]), 0 * logits[:, 0]
     for group in torch.arange(samples).split(copies_per_pass(images)):
         masks = torch.stack([_rise_mask(images.shape[2:], cells, seeded(seed, i)) for i in group.tolist()]).to(images)
-        scores = _probabilities(model, images * masks[:, None, None], classes)
+        scores = _probabilities(sampler or model, images * masks[:, None, None], classes)
         weighted += torch.einsum("mn,mhw->nhw", scores, masks)
         coverage += masks.sum(0)
         total += scores.sum(0)
@@ -38,11 +48,21 @@ def rise(model: Scorer, images: Tensor, classes: Tensor | None, _: bool, samples
 
 
 @torch.no_grad()
-def lime(model: Scorer, images: Tensor, classes: Tensor | None, _: bool, samples: int, seed: int) -> Result:
+def lime(
+    model: Scorer,
+    images: Tensor,
+    classes: Tensor | None,
+    _: bool,
+    samples: int,
+    seed: int,
+    sampler: Scorer | None = None,
+) -> Result:
     """Ribeiro et al. 2016: weighted ridge regression of the probability on which superpixels are kept."""
     logits = model(images)
     classes = explained_classes(logits, classes)
-    return logits, torch.stack([_lime_one(model, *each, samples, seed) for each in zip(images, classes, logits)])
+    return logits, torch.stack(
+        [_lime_one(sampler or model, *each, samples, seed) for each in zip(images, classes, logits)]
+    )
 
 
 def mask(model: Classifier, images: Tensor, classes: Tensor | None, _: bool, samples: int) -> Result:
@@ -67,13 +87,6 @@ def mask(model: Classifier, images: Tensor, classes: Tensor | None, _: bool, sam
         optimiser.step()
         removed.detach().clamp_(0, 1)
     return logits, removed.detach()
-
-
-def sampled_by(model: Classifier, rounder: Scorer) -> Classifier:
-    """The same model, but `rise` and `lime` score their samples with `rounder`, whose errors average out."""
-    twin = copy.copy(model)
-    vars(twin)["for_samples"] = rounder
-    return twin
 
 
 def superpixels(image: Tensor) -> Tensor:
@@ -106,7 +119,7 @@ def _lime_one(model: Scorer, image: Tensor, label: Tensor, logits: Tensor, sampl
 
 def _probabilities(model: Scorer, variants: Tensor, classes: Tensor) -> Tensor:
     """M×N×C×H×W variants of N images to M×N probabilities of their classes."""
-    scores = getattr(model, "for_samples", model)(variants.flatten(0, 1)).softmax(1)
+    scores = model(variants.flatten(0, 1)).softmax(1)
     return scores.gather(1, classes.repeat(len(variants))[:, None]).view(len(variants), -1)
 
 

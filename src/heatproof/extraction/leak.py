@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from heatproof.errors import InputError, choose, require_positive
+from heatproof.errors import InputError, choose, require_counts, require_positive
 from heatproof.explainers.table import Method, get_explainer
 from heatproof.extraction import analysis
 from heatproof.extraction.adversary import MAP_BUILDERS, QUERY_BATCH, shrunk
@@ -64,7 +64,8 @@ def leak(
         choose("method", name.strip(), METHODS).name
         for name in (methods.split(",") if isinstance(methods, str) else methods)
     ]
-    require_positive(queries=queries, seeds=seeds, epochs=epochs, pretrain_epochs=min(pretrain_epochs))
+    require_counts(queries=queries, seeds=seeds)
+    require_positive(epochs=epochs, pretrain_epochs=min(pretrain_epochs))
     terms = _terms(explainer, explainer_samples, scores, poison_scores, build_maps, map_queries)
     wanted = queries and max(1, queries // terms.queries_per_image)
     with isolated(seed), _opened_store(answers) as store:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from heatproof.data.imageset import ImageSet
 from heatproof.data.sources import open_data
 from heatproof.errors import InputError
-from heatproof.explainers.api import explaining_copy
+from heatproof.explainers.api import fit_for_the_job
 from heatproof.explainers.base import Explainer
+from heatproof.explainers.table import EXPLAINERS
 from heatproof.extraction.adversary import QUERY_BATCH, Adversary
 from heatproof.extraction.countermeasures import map_treatment, poisoned
 from heatproof.extraction.images import divide
@@ -111,11 +112,13 @@ def set_scene(
     inputs = prepare(victim, images, device=device, labelled=False)
     exam = None if evaluation is None else prepare(inputs.model, evaluation, labelled=False).data
     pool, exam = divide(inputs.data, exam, wanted, seed)
-    model, size = explaining_copy(inputs, terms.explainer)
+    model, tuned, size = fit_for_the_job(inputs, terms.explainer or EXPLAINERS["gradcam"])  # which needs one pass, too
 
     def serving(explainer: Explainer | None) -> Victim:
         name = f"model {inputs.model.fingerprint()} {explainer and (explainer.name, explainer.options)}"
         return Victim(local_service(model, explainer), name, store, size)
 
     about = {key: value for key, value in inputs.describe().items() if key not in ("labels", "images")}
-    return Scene(terms, pool, exam, serving(terms.explainer), serving(None), model, model.device, inputs.classes, about)
+    return Scene(
+        terms, pool, exam, serving(terms.explainer and tuned), serving(None), model, model.device, inputs.classes, about
+    )

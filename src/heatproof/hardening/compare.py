@@ -5,12 +5,12 @@ from typing import Any
 
 from heatproof.auditing.audit import audit, goal_names
 from heatproof.data.imageset import ImageSet
-from heatproof.errors import InputError, require_positive
+from heatproof.errors import InputError, require_counts
 from heatproof.hardening.harden import fine_tune
 from heatproof.inputs import Model, prepare
 from heatproof.records import Record
 from heatproof.runtime import Progress, isolated, silent
-from heatproof.training.train import Trained
+from heatproof.training.classifiers import Trained
 
 SHARED_WITH_AUDIT = ("explainer", "target", "eps", "seed", "device")
 
@@ -28,7 +28,7 @@ def harden_and_audit(
     **options: Any,
 ) -> Trained:
     """Without `test_data`, up to a fifth of `data` is set aside for the audits. `options` go to `fine_tune`."""
-    require_positive(audit_images=audit_images, audit_steps=audit_steps)
+    require_counts(audit_images=audit_images, audit_steps=audit_steps)
     shared = {name: options[name] for name in SHARED_WITH_AUDIT if name in options}
     shared |= {"goals": goal_names(audit_goals), "steps": audit_steps}
     seed = options.get("seed", 0)

@@ -13,18 +13,18 @@ from heatproof.attacks.problem import RECIPES, AttackSettings
 from heatproof.attacks.targets import make_target
 from heatproof.defenses.base import Batch, Defense, Recipe, Setup
 from heatproof.defenses.table import DEFAULT_DEFENSE, DEFENSES, get_defense
-from heatproof.errors import InputError, choose, require_positive
+from heatproof.errors import InputError, choose, require_counts, require_positive
 from heatproof.explainers.base import Explainer
 from heatproof.explainers.table import Method, get_explainer, is_differentiable
 from heatproof.inputs import Device, Inputs, Model, prepare
 from heatproof.models.classifier import Classifier
-from heatproof.models.fast import Tuned, frozen_copy, trainable_copy
+from heatproof.models.fast import Tuned, following_copy, frozen_copy, trainable_copy
 from heatproof.records import Record
 from heatproof.runtime import Progress, isolated, machine_facts, silent
 from heatproof.training.augment import SHIFT, may_mirror, shift_and_mirror
+from heatproof.training.classifiers import Trained, fit_classifier, within_memory
 from heatproof.training.evaluate import predict
 from heatproof.training.fit import Losses
-from heatproof.training.train import Trained, fit_classifier, within_memory
 
 TUNED_FOR_PARAMETERS = 300_000
 """The default rates suit a ResNet-20. Larger networks get them divided by the square root of their excess."""
@@ -68,7 +68,8 @@ def fine_tune(
     started = time.perf_counter()
     chosen, aim, method = get_defense(defense), choose("goal", goal, GOALS), get_explainer(explainer)
     attack = AttackSettings(recipe, eps, target=target, step_size=step_size, gamma=gamma, seed=seed)
-    require_positive(eps=eps, epochs=epochs, attack_steps=attack_steps)
+    require_positive(eps=eps, epochs=epochs)
+    require_counts(attack_steps=attack_steps)
     for name, weight in (lambdas or {}).items():
         choose("loss weight", name, asdict(chosen.default.weights))
         if not isinstance(weight, int | float) or weight < 0:
@@ -132,8 +133,7 @@ def build_setup(
         learner = model.clone().thawed()
         return Setup(defense, recipe, learner, learner, model, explainer, GOALS[goal], attack, target)
     learner = trainable_copy(model, probe, closed_form=True)
-    original, follower = frozen_copy(model, probe), frozen_copy(model, probe)
-    follower = learner if follower is model else follower
+    original, follower = frozen_copy(model, probe), following_copy(model, probe) or learner
     return Setup(defense, recipe, learner, follower, original, explainer, GOALS[goal], attack, target)
 
 

@@ -125,11 +125,13 @@ class Classifier(nn.Module):
         finally:
             self._learning = before
 
-    def clone(self) -> Self:
-        """A copy with weights of its own, in float32."""
-        derived = {id(v): v.detach() for part in self.modules() for v in vars(part).values() if isinstance(v, Tensor)}
-        twin = copy.deepcopy(self, derived)  # weight_norm leaves tensors that deepcopy refuses
-        return twin.float()
+    def clone(self, sharing: bool = False) -> Self:
+        """A copy in float32. With `sharing` its weights are frozen views of these, to be replaced but never written."""
+        # weight_norm leaves tensors that deepcopy refuses.
+        made = {id(v): v.detach() for part in self.modules() for v in vars(part).values() if isinstance(v, Tensor)}
+        if sharing:
+            made |= {id(w): nn.Parameter(w.detach(), False) for w in self.parameters() if type(w) is nn.Parameter}
+        return copy.deepcopy(self, made).float()
 
     def thawed(self) -> Self:
         """Ready to train. Layers that the user froze stay so, unless all were, as for inference."""

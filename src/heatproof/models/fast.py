@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -12,25 +12,27 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from heatproof.graphs import RecordedPass
 from heatproof.models.classifier import Classifier, Tap, at_least_float32
+from heatproof.models.kernels import FrozenKernels, can_speed_up
 from heatproof.models.layers import watching
 from heatproof.models.outputs import two_sided
 from heatproof.runtime import has_fast_bfloat16
 
 FLOAT32_TOLERANCE = 2e-4
 BFLOAT16_TOLERANCE = 0.1
+LARGE_IMAGE = 128**2
 
 
 class Tuned(Classifier):
     """A private copy that may run channels-last, in bfloat16, and with its head in closed form."""
 
-    def __init__(self, model: Classifier) -> None:
+    def __init__(self, model: Classifier, sharing: bool) -> None:
         nn.Module.__init__(self)
-        vars(self).update(vars(model.clone()))
+        vars(self).update(vars(model.clone(sharing)))
         self.speedups: list[str] = []
         self._head: str | None = None
         self._folded: dict[str, str] = {}
         self._recorded: RecordedPass | None = None
-        self._channels_last = self._bfloat16 = False
+        self._channels_last = self._bfloat16 = self._frozen_kernels = False
 
     def forward(self, images: Tensor) -> Tensor:
         return self._run(images) if self._head is None else self.tap(images, torch.is_grad_enabled()).logits
@@ -75,7 +77,7 @@ class Tuned(Classifier):
 
     @torch.no_grad()
     def follow(self, model: Classifier) -> None:
-        """Take over the present weights of the model that this one was copied from."""
+        """Take over another model's present weights. Only for a `following_copy`."""
         state = model.module.state_dict()
         for conv, norm in self._folded.items():
             folded = _fold(model.module.get_submodule(conv), model.module.get_submodule(norm))
@@ -84,9 +86,12 @@ class Tuned(Classifier):
             tensor.copy_(state[name])
 
     def _run(self, images: Tensor) -> Tensor:
-        if not self._bfloat16:
-            return super()._run(images)
-        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False):
+        with (
+            torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False)
+            if self._bfloat16
+            else nullcontext(),
+            FrozenKernels() if self._frozen_kernels else nullcontext(),
+        ):
             return super()._run(images)
 
     def _standardise(self, images: Tensor) -> Tensor:
@@ -100,25 +105,32 @@ Change = Callable[[Tuned, Tensor], str | None]
 
 def frozen_copy(model: Classifier, images: Tensor, exact: bool = False) -> Classifier:
     """For searches, or with `exact` for maps, which stay in float32."""
-    fast = _tune(
-        model, images, [_fold_batch_norms, _closed_form_head, _channels_last], None if exact else _bfloat16_weights
-    )
+    changes: list[Change] = [_fold_batch_norms, _closed_form_head, _channels_last, _frozen_kernels]
+    fast = _tune(model, images, changes, None if exact else _bfloat16_weights, sharing=True)
     return fast.requires_grad_(False) if fast else model
+
+
+def following_copy(model: Classifier, images: Tensor) -> Tuned | None:
+    """A frozen copy whose weights are its own, so that it may `follow` a model in training."""
+    fast = frozen_copy(model.clone(), images)
+    return fast if isinstance(fast, Tuned) else None
 
 
 def trainable_copy(model: Classifier, images: Tensor, closed_form: bool) -> Classifier:
     """Has the original's parameters under their own names, so that its weights can be handed back."""
     changes: list[Change] = [_closed_form_head, _channels_last] if closed_form else [_channels_last]
-    return (_tune(model, images, changes, _bfloat16) or model.clone()).thawed()
+    return (_tune(model, images, changes, _bfloat16, sharing=False) or model.clone()).thawed()
 
 
 def has_batch_norm(model: Classifier) -> bool:
     return any(isinstance(part, nn.BatchNorm2d) for part in model.modules())
 
 
-def _tune(model: Classifier, images: Tensor, exact: list[Change], rounding: Change | None) -> Tuned | None:
+def _tune(
+    model: Classifier, images: Tensor, exact: list[Change], rounding: Change | None, sharing: bool
+) -> Tuned | None:
     """The exact changes are checked in float32 first, where bfloat16's tolerance cannot hide a mistake."""
-    probe = images[:2]
+    probe = images[: 1 if images[0, 0].numel() > LARGE_IMAGE else 2]
     with_layer = model.has_layer(probe)
     expected = _behaviour(model, probe, with_layer)
 
@@ -127,7 +139,7 @@ def _tune(model: Classifier, images: Tensor, exact: list[Change], rounding: Chan
 
     def attempt(changes: list[Change], start: Tuned | None = None) -> Tuned | None:
         with suppress(Exception):  # a user's module may object to a speed-up in any way
-            fast = start or Tuned(model)
+            fast = start or Tuned(model, sharing)
             fast.speedups += [name for change in changes if (name := change(fast, probe))]
             tolerance = BFLOAT16_TOLERANCE if fast._bfloat16 else FLOAT32_TOLERANCE
             # ReLU masks flip in bfloat16, so gradients through the head are held to it in float32 only.
@@ -199,6 +211,11 @@ def _channels_last(fast: Tuned, images: Tensor) -> str | None:
     fast.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     fast._channels_last = True
     return "channels-last"
+
+
+def _frozen_kernels(fast: Tuned, images: Tensor) -> str | None:
+    fast._frozen_kernels = images.is_cpu and can_speed_up(fast.module)
+    return "oneDNN products" if fast._frozen_kernels else None
 
 
 def _bfloat16(fast: Tuned, images: Tensor) -> str | None:

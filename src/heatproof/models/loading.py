@@ -10,7 +10,7 @@ from torch import nn
 
 from heatproof.data.imageset import Framing
 from heatproof.data.sources import EXAMPLE
-from heatproof.errors import InputError, require_positive
+from heatproof.errors import InputError, require_counts
 from heatproof.models.architectures import is_built_in
 from heatproof.models.checkpoints import Weights, load_weights, read_weights
 from heatproof.models.classifier import Classifier, Statistic, as_classifier
@@ -66,7 +66,7 @@ def adjusted(model: Classifier, size: tuple[int, int] | None = None, **changes: 
     settings = {name: getattr(model, name) for name in ("mean", "std", "layer", "classes", "framing", "architecture")}
     settings |= {name: value for name, value in changes.items() if value is not None}
     if size:
-        require_positive(size=min(size))
+        require_counts(size=min(size))
         settings["framing"] = replace(settings["framing"], size=tuple(size))
     return Classifier(model.module, **settings)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from heatproof.errors import InputError, require_positive
+from heatproof.errors import InputError, require_counts
 from heatproof.records import Record
 from heatproof.report.folder import write_files
 from heatproof.report.study import write_tables
@@ -36,7 +36,7 @@ def study(
 ) -> Record:
     """Run a study file or a preset into the folder `out`, which may hold results from earlier runs."""
     started = time.perf_counter()
-    require_positive(threads=threads, workers=workers)
+    require_counts(threads=threads, workers=workers)
     spec = source if isinstance(source, Study) else read_study(os.fspath(source), scale)
     jobs = expand(spec)
     store = _claim(Path(out).expanduser().resolve())

@@ -2,7 +2,6 @@
 
 import tomllib
 from collections.abc import Callable, Mapping
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -24,7 +23,7 @@ from heatproof.attacks.targets import THRESHOLDS, make_target
 from heatproof.data.sources import has_splits
 from heatproof.data.tables import read_text
 from heatproof.defenses.table import get_defense
-from heatproof.errors import InputError, choose, unknown
+from heatproof.errors import InputError, choose, read_number, unknown
 from heatproof.explainers.table import get_explainer
 from heatproof.extraction.adversary import MAP_BUILDERS
 from heatproof.extraction.countermeasures import MAP_ATTACKS, map_treatment
@@ -58,19 +57,12 @@ def _from(kind: str, table: Mapping[str, object]) -> AfterValidator:
     return _checked(lambda name: choose(kind, name, table))
 
 
-def _fraction(value: Any) -> Any:
-    try:
-        return float(Fraction(value)) if isinstance(value, str) else value
-    except (ValueError, ZeroDivisionError) as error:
-        raise InputError(f'Cannot read {value!r}. Write a number such as 0.03 or "8/255".') from error
-
-
 Located = Annotated[str, AfterValidator(_located)]
 Goal = Annotated[str, _from("goal", GOALS)]
 Target = Annotated[Located, _checked(lambda name: make_target(name, (8, 8)))]
 Explainer = Annotated[Located, _checked(get_explainer)]
 Setting = Annotated[str, _checked(lambda name: name in MAP_ATTACKS or map_treatment(name, None, 1))]
-Eps = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_fraction)]
+Eps = Annotated[float, Field(gt=0, lt=1), BeforeValidator(lambda v: read_number(v) if isinstance(v, str) else v)]
 Recipe = Literal["auto", "paper"]
 Some = Field(min_length=1)
 

@@ -23,7 +23,8 @@ from heatproof.studies import searches
 from heatproof.studies.jobs import Job, data_source
 from heatproof.studies.spec import Model
 from heatproof.studies.store import JobStore
-from heatproof.training.train import Trained, run_training
+from heatproof.training.classifiers import Trained
+from heatproof.training.train import run_training
 
 MODEL_FILE = "model.safetensors"
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from heatproof.errors import require_positive
+from heatproof.errors import require_counts, require_positive
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,11 @@ class Schedule:
     keep_best: bool = False
     """End with the best epoch by validation, not the last."""
 
-    def overridden(self, **changes: Any) -> Self:
+    def overridden(self, epochs: float | None, lr: float | None = None, batch_size: int | None = None) -> Self:
         """None keeps a setting."""
-        require_positive(**changes)
+        require_positive(epochs=epochs, lr=lr)
+        require_counts(batch_size=batch_size)
+        changes: dict[str, Any] = {"epochs": epochs, "lr": lr, "batch_size": batch_size}
         return replace(self, **{name: value for name, value in changes.items() if value is not None})
 
     def stretched(self, count: int, fewest_steps: int, most_epochs: int) -> Self:

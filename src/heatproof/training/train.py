@@ -2,9 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -14,19 +12,18 @@ from torch import Tensor, nn
 from heatproof.data.imageset import Framing, ImageSet
 from heatproof.data.sources import open_data
 from heatproof.errors import InputError, choose
-from heatproof.inputs import Device, Inputs, Model, first_images, prepare
+from heatproof.inputs import Device, Model, first_images, prepare
 from heatproof.models.architectures import is_built_in
-from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
 from heatproof.models.fast import trainable_copy
 from heatproof.models.loading import CHECKPOINT_SUFFIXES, adjusted, load
-from heatproof.models.saving import save
 from heatproof.models.zoo import HUBS, build
 from heatproof.records import Record
-from heatproof.runtime import Progress, isolated, machine_facts, send, silent
+from heatproof.runtime import Progress, isolated, machine_facts, silent
 from heatproof.training.augment import SHIFT, may_mirror, shift_and_mirror
+from heatproof.training.classifiers import Trained, fit_classifier, within_memory
 from heatproof.training.evaluate import accuracy
-from heatproof.training.fit import Checkpoint, Diverged, Log, Losses, fit
+from heatproof.training.fit import Log, Losses
 from heatproof.training.schedule import Schedule
 
 RECIPES = {
@@ -34,12 +31,6 @@ RECIPES = {
     "paper": (Schedule(200, 0.1, 128, "sgd", 1e-4, drops=(0.5, 0.75), keep_best=True), 0.2),
 }
 """A schedule, and the share of the images held out for validation. `paper` is appendix C.1."""
-
-
-@dataclass(frozen=True)
-class Trained:
-    model: Classifier
-    record: Record
 
 
 def train(model: Model, images: Any, labels: Any = None, **options: Any) -> Classifier:
@@ -90,73 +81,6 @@ def run_training(
     results = {"kind": "train", "settings": settings, "validation": {"accuracy": score}, "verdict": verdict}
     run = machine_facts(result.device) | {"seconds": time.perf_counter() - started, "time_spent": log.seconds}
     return Trained(result, Record(results | {"epochs": log.epochs, "run": run}))
-
-
-def fit_classifier(
-    inputs: Inputs,
-    learner: Classifier,
-    data: ImageSet,
-    validation: ImageSet,
-    losses: Any,
-    schedule: Schedule,
-    settings: dict[str, Any],
-    workdir: str | os.PathLike | None,
-    log: Log,
-    progress: Progress,
-    repeatable: bool = True,
-) -> tuple[Classifier, Log]:
-    """Train `learner`, and hand its weights back in a plain copy of the user's module."""
-    key = repr(settings) + data.fingerprint() if workdir else ""
-    checkpoint = Checkpoint(Path(workdir, "checkpoint.pt"), key) if workdir else None
-
-    def plain() -> Classifier:
-        result = inputs.model.clone().eval()
-        result.module.load_state_dict(learner.module.state_dict())
-        result.classes = inputs.data.classes
-        return result
-
-    try:
-        fit(
-            learner.module,
-            len(data),
-            losses,
-            schedule,
-            fetch=_fetcher(data, learner.device),
-            repeatable=repeatable,
-            seed=settings["seed"],
-            validate=lambda: accuracy(learner, validation, learner.device),
-            checkpoint=checkpoint,
-            log=log,
-            progress=progress,
-        )
-    except torch.OutOfMemoryError as error:
-        raise InputError(
-            f"The GPU has too little free memory for batches of {schedule.batch_size}. Lower --batch-size."
-        ) from error
-    except Diverged as error:
-        if not checkpoint:
-            raise
-        save(plain(), kept := checkpoint.path.with_name("last-good.safetensors"))
-        checkpoint.path.unlink(missing_ok=True)  # resuming would only diverge again
-        raise Diverged(f"{error} The last good weights are in {kept}.") from error
-    return plain(), log
-
-
-def _fetcher(data: ImageSet, device: torch.device) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    """Rows to images and labels. Arrays stay on a GPU that has room; a Dataset may augment, so it is read anew."""
-    labels = data.labels
-    assert labels is not None
-    room = torch.cuda.get_device_properties(device).total_memory // 8 if device.type == "cuda" else 0
-    if not data.steady or len(data) * data.read(slice(1)).nbytes > room:
-        return lambda rows: (data.read(rows), labels[rows])
-    images = torch.cat([part for _, part in data.batches(1024, device)])
-    return lambda rows: (images[send(rows, device)], labels[rows])
-
-
-def within_memory(schedule: Schedule, inputs: Inputs) -> Schedule:
-    """Large images get smaller batches. A batch may leave the caches, which an attack's should not."""
-    fitting = 8 * fitting_batch_size(inputs.model, inputs.probe, inputs.model)
-    return replace(schedule, batch_size=min(schedule.batch_size, max(2, fitting // (1 if fitting > 64 else 4))))
 
 
 def _starting_point(model: Model, data: ImageSet, overrides: dict[str, Any]) -> Model:
