@@ -49,6 +49,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("defense")
+    parser.add_argument("--epochs", type=float, help="by default, the defense's own")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--images", type=int, default=2000)
     parser.add_argument("--validate", action="store_true", help="audit held-out training images, to choose settings")
@@ -56,9 +57,9 @@ def main():
     parser.add_argument("--recipe", default="auto", help="of the audit")
     parser.add_argument("--steps", type=int, help="of the audit")
     given = vars(parser.parse_args())
-    defense = given.pop("defense")
+    defense, epochs = given.pop("defense"), given.pop("epochs")
     if not (given["folder"] / "model.safetensors").exists():
-        harden(given["folder"], defense, given["device"], workdir=given["folder"])
+        harden(given["folder"], defense, given["device"], epochs=epochs, workdir=given["folder"])
     print_row("Model", "Clean, all", "Clean, audited", "Robust", "FR", "Vul", "Fid", "Spread kept", "Faithfulness")
     judge(**given)
 

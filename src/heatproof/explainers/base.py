@@ -88,16 +88,16 @@ def with_sharper_gradient(evidence: Tensor, size: tuple[int, ...]) -> Tensor:
     """The same values. Upsampling blurs the gradient by a coarse grid, so that fine detail would be fitted last."""
     if evidence.shape[1:] == size:
         return evidence
-    rows, columns = (_sharpening(old, new).to(evidence) for old, new in zip(evidence.shape[1:], size))
+    rows, columns = (_sharpening(*sides, evidence.dtype, evidence.device) for sides in zip(evidence.shape[1:], size))
     return evidence.detach() + rows @ (evidence - evidence.detach()) @ columns
 
 
 @cache
 @torch.inference_mode(False)
-def _sharpening(old: int, new: int) -> Tensor:
+def _sharpening(old: int, new: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     upsampling = _upsampling(old, new, torch.float64, torch.device("cpu"))
     strengths, patterns = torch.linalg.eigh(upsampling @ upsampling.T * (old / new))
-    return patterns * strengths.clamp_min(0.2) ** -0.75 @ patterns.T
+    return (patterns * strengths.clamp_min(0.2) ** -0.75 @ patterns.T).to(device, dtype)
 
 
 def copies_per_pass(images: Tensor) -> int:
