@@ -148,3 +148,30 @@ def test_a_loss_may_have_other_terms_at_each_step():
 
     (epoch,) = fit(net, 4, losses, Schedule(1, 0.1, batch_size=1)).epochs
     assert (epoch["always"], epoch["late"]) == (1, 2)
+
+
+def test_the_same_command_finds_its_killed_run_without_an_out_folder(cli, spawn):
+    arguments = "train", "--limit", 200, "--epochs", 12
+    process = spawn(*arguments)
+    wait_for(lambda: any(Path().glob("runs/*.partial/resume/checkpoint.pt")))
+    process.kill()
+    process.wait()
+    (killed,) = Path("runs").iterdir()
+    assert "unfinished" not in cli("train", "--limit", 20, "--epochs", 1)[1]
+    status, printed = cli(*arguments)
+    assert (status, "unfinished" in printed, killed.exists()) == (0, True, False)
+    assert (killed.with_suffix("") / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("defense", DEFENSES)
+def test_a_loss_weight_is_taken_only_where_it_counts(model, images, labels, defense):
+    def weights(**lambdas):
+        return hp.harden(model, images, labels, defense, epochs=2, attack_steps=1, lambdas=lambdas).fingerprint()
+
+    usual = weights()
+    for name in ("prediction", "fidelity", "stability"):
+        if name in DEFENSES[defense].used_weights:
+            assert weights(**{name: 77}) != usual
+        else:
+            with pytest.raises(hp.InputError, match=f"loss weight of .* '{name}'"):
+                weights(**{name: 77})

@@ -5,6 +5,7 @@ import random
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +27,8 @@ def silent(task: str, done: float) -> None:
 @contextmanager
 def isolated(seed: int = 0) -> Iterator[None]:
     """Run with gradients on, autocast off and a seeded RNG, whatever the caller had, and put it all back."""
+    if not isinstance(seed, Integral):
+        raise InputError(f"The seed must be a whole number, but is {seed!r}.")
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heatproof.arguments import checked
 from heatproof.attacks.goals import GOALS
 from heatproof.attacks.problem import AttackSettings
 from heatproof.attacks.recipes import Campaign
@@ -33,6 +34,7 @@ class Attacked:
     prediction_as_wanted: Tensor
 
 
+@checked
 def attack(
     model: Model,
     images: Any,

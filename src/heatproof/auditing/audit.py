@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from heatproof.arguments import checked
 from heatproof.attacks.api import attack_settings, build_arena, campaigns
 from heatproof.attacks.goals import GOALS
 from heatproof.attacks.problem import AttackSettings
@@ -58,6 +59,7 @@ def run_plan(plan: Plan, progress: Progress, first_row: int = 0) -> Tally:
     return tally
 
 
+@checked
 def audit(
     model: Model,
     images: Any,

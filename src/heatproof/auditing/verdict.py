@@ -94,11 +94,13 @@ def _happened(results: dict[str, Any]) -> str:
         parts.append(f"The map was made to show the attacker's picture for {worst['fooling_rate']:.1%} of the images.")
     if worst["moved_rate"] is not None:
         parts.append(
-            f"It could be moved far from the original for {worst['moved_rate']:.1%}; "
+            f"The map could be moved far from the original for {worst['moved_rate']:.1%}; "
             f"random noise did that for {noise['moved_rate']:.1%}."
         )
     if any(GOALS[name].prediction == "change" for name in results["goals"]):
-        parts.append(f"Accuracy went from {results['clean']['accuracy']:.1%} to {worst['robust_accuracy']:.1%}.")
+        parts.append(
+            f"Accuracy was {worst['robust_accuracy']:.1%} under attack, and {results['clean']['accuracy']:.1%} without."
+        )
     else:
         parts.append("The prediction was not attacked in its own right.")
     if (results["clean"]["runner_up_pcc"] or 0) > 0.9:

@@ -21,7 +21,7 @@ def audit(
     sweep: Annotated[str | None, Option(help="Further values of ε for a curve, as 1/255,2/255,4/255.")] = None,
     steps: Annotated[int | None, Option(help="Steps in a round: 48 for auto, 500 for paper.")] = None,
     target: o.Target = "square",
-    tau: Annotated[float | None, Option(help="The MSE under which a map shows the target.")] = None,
+    tau: o.Tau = None,
     strategy: Annotated[
         str, Option(help="The wrong class to aim at: highest-wrong, random, trivial.")
     ] = "highest-wrong",

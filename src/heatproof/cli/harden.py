@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Option
 
 from heatproof.cli import options as o
+from heatproof.errors import InputError
 
 
 @o.with_subject
@@ -15,6 +16,7 @@ def harden(
     eps: o.Eps = "8/255",
     goal: Annotated[str, Option(help="What the x- defenses and rar train against.")] = "dual-untargeted",
     target: o.Target = "square",
+    tau: o.Tau = None,
     epochs: o.Epochs = None,
     lr: o.Rate = None,
     attack_steps: Annotated[int | None, Option(help="Steps of the attack in training.")] = None,
@@ -44,6 +46,8 @@ def harden(
 
     gate = parse_conditions(fail_if or (), figure_paths(goal_names(goals)))
     pairs = [part.partition("=") for part in lambdas.split(",")] if lambdas else []
+    if not all(value for _, _, value in pairs):
+        raise InputError(f"Cannot read --lambdas {lambdas!r}. Write name=value, as in fidelity=20,stability=36.")
     out = o.out_folder(out, "harden")
     with (
         staged(out, "harden", overwrite, (*subject.files, test_data, target)) as folder,
@@ -57,6 +61,7 @@ def harden(
             audit_images=audit_images,
             audit_goals=goals,
             audit_steps=steps,
+            tau=tau,
             limit=limit,
             defense=defense,
             recipe=recipe,

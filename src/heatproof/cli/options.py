@@ -1,5 +1,7 @@
 """Options that several commands share, and how their text is read."""
 
+import sys
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,10 +20,12 @@ if TYPE_CHECKING:
 
 _INPUT, _RUN = "Model and data", "Run"
 _MODELS = (
-    "resnet20…, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, module:factory, or heatproof's .safetensors."
+    "resnet20…, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, module:factory, heatproof's .safetensors, "
+    "or example."
 )
 _SETS = (
-    "An .npz file, a folder of images, a CSV list, or cifar10, cifar100, mnist, fashion-mnist (add :FOLDER if on disk)."
+    "An .npz file, a folder of images, a CSV list, example, or cifar10, cifar100, mnist, fashion-mnist "
+    "(add :FOLDER if on disk)."
 )
 
 Model = Annotated[str | None, Option(help=_MODELS, rich_help_panel=_INPUT)]
@@ -42,6 +46,7 @@ FailIf = Annotated[list[str] | None, Option(help='Exit with 1 if, say, "fooling_
 Explainer = Annotated[str, Option(help="One from `heatproof names`, or file.py:function.")]
 Eps = Annotated[str, Option(help="How far a pixel in [0, 1] may change.")]
 Target = Annotated[str, Option(help="The map to draw: square, left-half, right-half or an image file.")]
+Tau = Annotated[float | None, Option(help="The MSE under which a map shows the target.")]
 Recipe = Annotated[str, Option(help="auto, or paper for the published settings.")]
 Epochs = Annotated[float | None, Option(help="By default, the recipe's.")]
 Rate = Annotated[float | None, Option(help="The learning rate. By default, the recipe's.")]
@@ -53,7 +58,7 @@ def numbers(name: str, text: str) -> list[float]:
     try:
         return [read_number(part) for part in text.split(",")]
     except InputError as error:
-        raise InputError(f"In {name}: {error} Put commas between several.") from error
+        raise InputError(f"In {name}: {error}") from error
 
 
 def number(name: str, text: str) -> float:
@@ -64,7 +69,14 @@ def number(name: str, text: str) -> float:
 
 
 def out_folder(out: Path | None, kind: str) -> Path:
-    return out or Path("runs", f"{kind}-{datetime.now():%Y%m%d-%H%M%S}")
+    """A default name ends in a mark of the command, by which the same command finds its unfinished run."""
+    from heatproof.report.folder import is_resumable
+
+    mark = f"{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
+    earlier = [out] if out else [path.with_suffix("") for path in sorted(Path("runs").glob(f"{kind}-*-{mark}.partial"))]
+    if unfinished := next(filter(is_resumable, earlier), None):
+        print(f"Going on with the unfinished run for {unfinished}.", file=sys.stderr)
+    return unfinished or out or Path("runs", f"{kind}-{datetime.now():%Y%m%d-%H%M%S}-{mark}")
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,10 @@ def read_labels(labels: Any) -> tuple[Tensor, tuple[str, ...] | None]:
         numbers = numbers[:, 0]
     elif numbers.ndim == 2 and ((numbers == 0) | (numbers == 1)).all() and (numbers.sum(1) == 1).all():
         numbers = numbers.argmax(1).double()
-    if numbers.ndim != 1 or (numbers != numbers.round()).any():
+    if numbers.ndim != 1:
         raise InputError(f"Labels must be one whole number per image; these are shaped {tuple(numbers.shape)}.")
+    if len(broken := numbers[numbers != numbers.round()]):
+        raise InputError(f"Labels must be one whole number per image, but one is {broken[0]:g}.")
     return numbers.long(), None
 
 

@@ -13,7 +13,7 @@ from heatproof.data.arrays import from_arrays, from_npz, from_stored, labelled
 from heatproof.data.datasets import from_dataset
 from heatproof.data.imageset import ImageSet
 from heatproof.data.pictures import from_csv, from_folder
-from heatproof.errors import InputError
+from heatproof.errors import InputError, choose
 from heatproof.files import cache_folder
 
 EXAMPLE = Path(__file__).parents[1] / "example"
@@ -37,7 +37,7 @@ def open_data(source: Any, labels: Any = None, split: str = "test") -> ImageSet:
 
 def example_data(split: str = "test") -> tuple[Tensor, Tensor | None]:
     """The bundled Fashion-MNIST images and their labels."""
-    data = open_data("example", split=split)
+    data = open_data("example", split=choose("split", split, {"train": "train", "test": "test"}))
     return data.read(), data.labels
 
 

@@ -59,6 +59,8 @@ class Defense:
     """For a defense that trains against a goal: the `Weights` that a study's search varies."""
     version: int = 1
     """Raise it when a change makes a study's stored models stale."""
+    used_weights: tuple[str, ...] = ("prediction", "fidelity", "stability")
+    """Those of the `Weights` that its loss reads."""
 
     @property
     def takes_goal(self) -> bool:

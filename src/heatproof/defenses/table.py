@@ -53,6 +53,7 @@ def _explanation_aware(name: str, loss: Callable, uses_clean_pass: bool = True, 
         uses_clean_pass,
         _COSTS_ACCURACY,
         tuple(weights),
+        used_weights=tuple(weights),
     )
 
 
@@ -80,6 +81,7 @@ DEFENSES = {
             FINE_TUNING,
             _published_vanilla(0.01, 0, 2e-4),
             uses_clean_pass=False,
+            used_weights=(),
             limits=_COSTS_ACCURACY,
         ),
         Defense(
@@ -90,6 +92,7 @@ DEFENSES = {
             _published_vanilla(0.01, 6, 2e-4),
             limits=_COSTS_ACCURACY,
             version=2,
+            used_weights=("prediction",),
         ),
         Defense(
             "mart",
@@ -99,6 +102,7 @@ DEFENSES = {
             _published_vanilla(0.01, 5, 3.5e-3),
             limits=_COSTS_ACCURACY,
             version=2,
+            used_weights=("prediction",),
         ),
         _explanation_aware("x-pgd-at", adversarial.x_pgd_at, uses_clean_pass=False, fidelity=4),
         _explanation_aware("x-trades", adversarial.x_trades, prediction=2, fidelity=8, stability=4),
@@ -110,6 +114,7 @@ DEFENSES = {
             regularisers.atex_points,
             Recipe(GENTLE),
             _published_regulariser(1.5e-3, 0, Weights()),
+            used_weights=(),
             limits=_NO_WORST_CASE,
         ),
         Defense(
@@ -118,6 +123,7 @@ DEFENSES = {
             regularisers.crc_points,
             Recipe(GENTLE, _CRC_WEIGHTS),
             _published_regulariser(1e-3, 0.01, _CRC_WEIGHTS),
+            used_weights=("fidelity", "stability"),
             limits=_NO_WORST_CASE,
         ),
     )

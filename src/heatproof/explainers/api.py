@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heatproof.arguments import checked
 from heatproof.data.labels import read_labels
 from heatproof.errors import InputError
 from heatproof.explainers.base import Explained, Explainer
@@ -26,32 +27,42 @@ FEWEST_PASSES, FEWEST_PIXELS = 16, 500_000
 CACHED_PIXELS_PER_THREAD = 2**14
 
 
+@checked
 def explain(
-    model: Model, images: Any, method: Method = "gradcam", classes: Any = None, *, device: Device = None, **options: Any
+    model: Model,
+    images: Any,
+    method: Method = "gradcam",
+    classes: Any = None,
+    *,
+    device: Device = None,
+    tuned: bool = True,
+    **options: Any,
 ) -> Tensor:
     """N×H×W maps in [0, 1] for `classes` (one for all, or one per image), or else for the predictions."""
+    if "explainer" in options:
+        raise InputError("`explain` takes the explainer as `method`.")
     with isolated():
         explainer = get_explainer(method, **options)
         inputs = prepare(model, images, device=device, labelled=False, read_ahead=explainer.is_slow)
         home = images.device if isinstance(images, Tensor) else "cpu"
-        maps = torch.cat([found.maps.to(home) for _, _, found in explain_batches(inputs, explainer, classes)])
+        maps = torch.cat([found.maps.to(home) for _, _, found in explain_batches(inputs, explainer, classes, tuned)])
     if len(maps) > 1 and not maps.any():
         warnings.warn("Every map is blank. Does the model detach its features, or run under no_grad?", stacklevel=2)
     return maps
 
 
 def explain_batches(
-    inputs: Inputs, explainer: Explainer, classes: Any = None
+    inputs: Inputs, explainer: Explainer, classes: Any = None, tuned: bool = True
 ) -> Iterator[tuple[Tensor, Tensor, Explained]]:
     """Yield row numbers, images and their explanations."""
     wanted = None if classes is None else _checked_classes(classes, inputs)
-    model, explainer, size = fit_for_the_job(inputs, explainer)
+    model, explainer, size = fit_for_the_job(inputs, explainer, tuned)
     for rows, images in inputs.data.batches(size, model.device):
         chosen = None if wanted is None else wanted[rows].to(model.device)
         yield rows, images, explainer(model, images, chosen)
 
 
-def fit_for_the_job(inputs: Inputs, explainer: Explainer) -> tuple[Classifier, Explainer, int]:
+def fit_for_the_job(inputs: Inputs, explainer: Explainer, tuned: bool = True) -> tuple[Classifier, Explainer, int]:
     """The model, explainer and batch size that explain all of `inputs` soonest."""
     model, probe, count = inputs.model, inputs.probe, len(inputs.data)
     kind, pixels = explainer.kind, probe[0, 0].numel()
@@ -60,7 +71,7 @@ def fit_for_the_job(inputs: Inputs, explainer: Explainer) -> tuple[Classifier, E
     else:
         size = fitting_batch_size(model, probe, model) if count > 2 else 2
     passes = count * explainer.options.get("samples", 1) / (40 if probe.is_cuda else 1)
-    if kind == "custom" or passes < FEWEST_PASSES or passes * pixels < FEWEST_PIXELS:
+    if not tuned or kind == "custom" or passes < FEWEST_PASSES or passes * pixels < FEWEST_PIXELS:
         return model, explainer, size
     if explainer.compute in (lime, rise):
         return model, replace(explainer, compute=partial(explainer.compute, sampler=frozen_copy(model, probe))), size

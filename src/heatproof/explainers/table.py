@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heatproof.errors import InputError, choose, require_counts, unknown
+from heatproof.errors import InputError, choose, require_counts, require_positive, unknown
 from heatproof.explainers import cam, gradients, perturbation
 from heatproof.explainers.base import Explainer, explained_classes
 from heatproof.models.classifier import Classifier, at_least_float32
@@ -38,7 +38,11 @@ def get_explainer(method: Method, **options: Any) -> Explainer:
     explainer = method if isinstance(method, Explainer) else _custom(method)
     for name in options.keys() - explainer.options.keys():
         raise unknown(f"option of {explainer.name}", name, explainer.options)
-    require_counts(samples=options.get("samples"))
+    require_counts(samples=options.get("samples"), cells=options.get("cells"))
+    if options.get("sigma") != 0:
+        require_positive(sigma=options.get("sigma"))
+    if explainer.name in ("lime", "rise") and options.get("samples") == 1:
+        raise InputError(f"{explainer.name} compares samples with each other, so it needs at least two.")
     return replace(explainer, options=explainer.options | options)
 
 

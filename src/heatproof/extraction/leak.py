@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from heatproof.arguments import checked
 from heatproof.errors import InputError, choose, require_counts, require_positive
 from heatproof.explainers.table import Method, get_explainer
 from heatproof.extraction import analysis
@@ -31,6 +32,7 @@ from heatproof.runtime import Progress, isolated, machine_facts, silent
 ANSWERS_FILE = "answers.sqlite"
 
 
+@checked
 def leak(
     model: Any,
     images: Any,

@@ -5,7 +5,7 @@ from typing import Any
 
 from heatproof.auditing.audit import audit, goal_names
 from heatproof.data.imageset import ImageSet
-from heatproof.errors import InputError, require_counts
+from heatproof.errors import InputError, require_counts, require_positive
 from heatproof.hardening.harden import fine_tune
 from heatproof.inputs import Model, prepare
 from heatproof.records import Record
@@ -23,14 +23,16 @@ def harden_and_audit(
     audit_images: int = 200,
     audit_goals: str | None = None,
     audit_steps: int | None = None,
+    tau: float | None = None,
     limit: int | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> Trained:
     """Without `test_data`, up to a fifth of `data` is set aside for the audits. `options` go to `fine_tune`."""
     require_counts(audit_images=audit_images, audit_steps=audit_steps)
+    require_positive(tau=tau)
     shared = {name: options[name] for name in SHARED_WITH_AUDIT if name in options}
-    shared |= {"goals": goal_names(audit_goals), "steps": audit_steps}
+    shared |= {"goals": goal_names(audit_goals), "steps": audit_steps, "tau": tau}
     seed = options.get("seed", 0)
     with isolated(seed):
         inputs = prepare(model, data, device=options.get("device"), limit=limit, seed=seed, split="train")

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from heatproof.arguments import checked
 from heatproof.attacks.goals import GOALS
 from heatproof.attacks.problem import RECIPES, AttackSettings
 from heatproof.attacks.targets import make_target
@@ -39,6 +40,7 @@ def harden(
     return fine_tune(model, images, labels, defense, **options).model
 
 
+@checked
 def fine_tune(
     model: Model,
     images: Any,
@@ -71,7 +73,7 @@ def fine_tune(
     require_positive(eps=eps, epochs=epochs)
     require_counts(attack_steps=attack_steps)
     for name, weight in (lambdas or {}).items():
-        choose("loss weight", name, asdict(chosen.default.weights))
+        choose(f"loss weight of {chosen.name}", name, dict.fromkeys(chosen.used_weights))
         if not isinstance(weight, int | float) or weight < 0:
             raise InputError(f"The loss weight {name} must be a number of 0 or more, not {weight!r}.")
     with isolated(seed):

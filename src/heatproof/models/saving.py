@@ -56,7 +56,10 @@ def stored_architecture(description: dict[str, Any] | None, path: Path) -> dict[
     """A model file may name code to run only if this user has saved a model built by that code."""
     architecture = description and description["architecture"]
     if not architecture:
-        raise InputError(f"{path} does not name its architecture. Use --model ARCHITECTURE --weights {path}.")
+        raise InputError(
+            f"{path} does not name its architecture. Use --model ARCHITECTURE --weights {path}, "
+            "or heatproof.load(module, path)."
+        )
     name = architecture["name"]
     if runs_user_code(name) and not _trust_note(name).exists():
         raise InputError(

@@ -70,6 +70,10 @@ def staged(out: Path, kind: str, overwrite: bool = False, inputs: Iterable[objec
     shutil.rmtree(staging)
 
 
+def is_resumable(out: Path) -> bool:
+    return any(Path(f"{out.expanduser()}.partial", RESUMABLE).glob("*"))
+
+
 def workdir(folder: Path) -> Path:
     return folder.parent / RESUMABLE
 

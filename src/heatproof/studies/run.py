@@ -10,7 +10,9 @@ from typing import Any
 
 from filelock import FileLock
 
+from heatproof.arguments import checked
 from heatproof.errors import InputError, require_counts
+from heatproof.inputs import Device
 from heatproof.records import Record
 from heatproof.report.folder import write_files
 from heatproof.report.study import write_tables
@@ -23,13 +25,14 @@ from heatproof.studies.spec import Study, read_study
 from heatproof.studies.store import JobStore
 
 
+@checked
 def study(
     source: str | os.PathLike | Study,
     out: str | os.PathLike,
     *,
     scale: str | None = None,
     ray: str | None = None,
-    device: str = "auto",
+    device: Device = "auto",
     threads: int = 1,
     workers: int | None = None,
     progress: Progress = silent,
@@ -37,6 +40,7 @@ def study(
     """Run a study file or a preset into the folder `out`, which may hold results from earlier runs."""
     started = time.perf_counter()
     require_counts(threads=threads, workers=workers)
+    device = str(device or "auto")
     spec = source if isinstance(source, Study) else read_study(os.fspath(source), scale)
     jobs = expand(spec)
     store = _claim(Path(out).expanduser().resolve())

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from heatproof.arguments import checked
 from heatproof.data.imageset import Framing, ImageSet
 from heatproof.data.sources import open_data
 from heatproof.errors import InputError, choose
@@ -38,6 +39,7 @@ def train(model: Model, images: Any, labels: Any = None, **options: Any) -> Clas
     return run_training(model, images, labels, **options).model
 
 
+@checked
 def run_training(
     model: Model,
     images: Any,

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+import heatproof as hp
+
+
+@pytest.mark.parametrize(
+    ("call", "options", "message"),
+    [
+        ("audit", {"save_images": True}, "save_images must be a string or a path"),
+        ("audit", {"sweep": 0.01}, "sweep must be a list"),
+        ("audit", {"sweep": "1/255"}, "sweep must be a list"),
+        ("attack", {"tuned": "no"}, "tuned must be True or False"),
+        ("attack", {"seed": 1.5}, "seed must be a whole number"),
+        ("harden", {"lambdas": "stability=36"}, "lambdas must be a dict"),
+        ("harden", {"mirror": "no"}, "mirror must be True or False"),
+        ("harden", {"progress": True}, "progress must be a function"),
+        ("harden", {"epoch": 3}, "Did you mean 'epochs'"),
+        ("explain", {"explainer": "gradient"}, "as `method`"),
+        ("explain", {"method": "lime", "samples": 1}, "at least two"),
+        ("explain", {"method": "rise", "cells": 2.5}, "Cells must be a whole number"),
+        ("explain", {"method": "smoothgrad", "sigma": "a"}, "Sigma must be a number"),
+    ],
+)
+def test_a_mistaken_keyword_is_named(model, images, call, options, message):
+    with pytest.raises(hp.InputError, match=message):
+        getattr(hp, call)(model, images, **options)
+
+
+def test_numpy_values_pass_for_pythons(model, images):
+    record = hp.audit(model, images, goals="po", steps=1, sweep=np.array([2 / 255]), tuned=np.False_, seed=np.int64(1))
+    assert len(record.to_dict()["sweep"]) == 2
