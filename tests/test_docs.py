@@ -24,7 +24,7 @@ STAND_INS = {  # for what needs a network, a GPU or a cluster
     '--ray "$head:6379" --out /shared/defenses': "--dry-run",
 }
 QUICKER = {  # a later option replaces an earlier one
-    "audit": "--limit 6 --steps 2",
+    "audit": "--limit 6 --steps 6",
     "harden": "--limit 64 --epochs 1 --audit-images 4 --steps 2",
     "train": "--limit 64 --epochs 1",
     "leak": "--limit 40 --queries 24 --epochs 1 --seeds 1",
