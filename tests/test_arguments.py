@@ -12,6 +12,7 @@ import heatproof as hp
         ("audit", {"sweep": "1/255"}, "sweep must be a list"),
         ("attack", {"tuned": "no"}, "tuned must be True or False"),
         ("attack", {"seed": 1.5}, "seed must be a whole number"),
+        ("attack", {"target": 3}, "Unknown target '3'"),
         ("harden", {"lambdas": "stability=36"}, "lambdas must be a dict"),
         ("harden", {"mirror": "no"}, "mirror must be True or False"),
         ("harden", {"progress": True}, "progress must be a function"),
@@ -25,6 +26,12 @@ import heatproof as hp
 def test_a_mistaken_keyword_is_named(model, images, call, options, message):
     with pytest.raises(hp.InputError, match=message):
         getattr(hp, call)(model, images, **options)
+
+
+@pytest.mark.parametrize("mean", ["0.5", ["0.4", "0.5", "0.6"]])
+def test_a_mean_of_text_is_named(model, mean):
+    with pytest.raises(hp.InputError, match="mean must be a number"):
+        hp.Classifier(model.module, mean)
 
 
 def test_numpy_values_pass_for_pythons(model, images):

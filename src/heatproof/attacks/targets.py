@@ -1,5 +1,6 @@
 """The maps that a targeted attack tries to draw."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def make_target(target: str | Path | Tensor, size: tuple[int, int], tau: float |
         return Target(target, _drawn(target, size), tau or THRESHOLDS[target])
     if isinstance(target, Tensor):
         name, picture = "custom", to_pixels(target).cpu().reshape(1, -1, *target.shape[-2:])
-    elif Path(target).is_file():
+    elif isinstance(target, str | os.PathLike) and Path(target).is_file():
         name, picture = Path(target).name, decode(Path(target))
     else:
         raise unknown("target", str(target), [*THRESHOLDS, "an image file"])

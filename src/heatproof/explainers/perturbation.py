@@ -37,7 +37,7 @@ def rise(
     logits = model(images)
     classes = explained_classes(logits, classes)
     weighted, coverage, total = torch.zeros_like(images[:, 0]), torch.zeros_like(images[0, 0]), 0 * logits[:, 0]
-    for group in torch.arange(samples).split(copies_per_pass(images)):
+    for group in torch.arange(samples).split(_variants_per_pass(images)):
         masks = torch.stack([_rise_mask(images.shape[2:], cells, seeded(seed, i)) for i in group.tolist()]).to(images)
         scores = _probabilities(sampler or model, images * masks[:, None, None], classes)
         weighted += torch.einsum("mn,mhw->nhw", scores, masks)
@@ -106,7 +106,7 @@ def _lime_one(model: Scorer, image: Tensor, label: Tensor, logits: Tensor, sampl
     kept = (torch.rand(count, samples, generator=seeded(seed)).T < 0.5).to(image.device)
     kept[0] = True  # the image itself, whose score is known
     scores = [logits.softmax(0)[label][None]]
-    for group in kept[1:].split(copies_per_pass(image[None])):
+    for group in kept[1:].split(_variants_per_pass(image[None])):
         variants = torch.where(group[:, None, segments], image, faded)
         scores.append(_probabilities(model, variants[:, None], label[None])[:, 0])
     features = kept.double()
@@ -115,6 +115,11 @@ def _lime_one(model: Scorer, image: Tensor, label: Tensor, logits: Tensor, sampl
     weighted = features.T * closeness
     ridge = weighted @ features + torch.eye(count, device=image.device)
     return torch.linalg.solve(ridge, weighted @ torch.cat(scores).double()).to(image)[segments]
+
+
+def _variants_per_pass(images: Tensor) -> int:
+    """No graph is kept, so even large images go eight at a time, which spreads the cost of reading the weights."""
+    return max(copies_per_pass(images), min(8 // len(images), 2**19 // images[:, 0].numel()))
 
 
 def _probabilities(model: Scorer, variants: Tensor, classes: Tensor) -> Tensor:

@@ -217,7 +217,10 @@ def _class_names(classes: Sequence[str] | Mapping) -> tuple[str, ...]:
 
 
 def _per_channel(name: str, values: Statistic, default: float) -> Tensor:
-    tensor = torch.as_tensor(default if values is None else values, dtype=torch.float32).clone().reshape(-1, 1, 1)
+    try:
+        tensor = torch.as_tensor(default if values is None else values, dtype=torch.float32).clone().reshape(-1, 1, 1)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The {name} must be a number, or one per channel, but is {values!r}.") from error
     if not tensor.isfinite().all() or tensor.abs().max() > 10:
         raise InputError(f"The {name} must be given for pixels in [0, 1], but is {values}. Divide it by 255.")
     return tensor
