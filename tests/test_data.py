@@ -217,3 +217,8 @@ def test_100_000_images_are_read_a_batch_at_a_time(model):
         assert tracemalloc.get_traced_memory()[1] < 100_000 * 28 * 28 / 10
     finally:
         tracemalloc.stop()
+
+
+def test_accents_match_however_they_are_encoded(model, images):
+    named = hp.Classifier(model.module, classes=["a", "caf\u00e9", *"cdefghij"])
+    assert prepare(named, images[:2], ["cafe\u0301", "a"]).data.labels.tolist() == [1, 0]

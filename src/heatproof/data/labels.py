@@ -1,6 +1,7 @@
 """Labels as users write them, and their match to a model's classes."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -98,4 +99,5 @@ def _numbers_by_name(classes: Sequence[str], count: int) -> defaultdict[str, set
 
 
 def _key(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)  # macOS stores the accents in folder names apart from their letters
     return re.sub(r"[\s_/-]+", " ", name).strip().casefold() if not re.fullmatch(r"-\d+", name) else name
