@@ -98,7 +98,7 @@ DEFENSES = {
             "mart",
             adversarial.mart,
             against_label,
-            replace(FINE_TUNING, weights=Weights(prediction=5)),
+            replace(FINE_TUNING, eps_share=1.0),
             _published_vanilla(0.01, 5, 3.5e-3),
             limits=_COSTS_ACCURACY,
             version=2,
