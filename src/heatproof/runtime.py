@@ -14,6 +14,7 @@ from torch import Tensor
 
 from heatproof import __version__
 from heatproof.errors import InputError
+from heatproof.heap import keeping_freed_memory
 
 T = TypeVar("T")
 Progress = Callable[[str, float], None]
@@ -31,6 +32,7 @@ def isolated(seed: int = 0) -> Iterator[None]:
         raise InputError(f"The seed must be a whole number, but is {seed!r}.")
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with ExitStack() as stack:
+        stack.enter_context(keeping_freed_memory())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.random.fork_rng(gpus))
