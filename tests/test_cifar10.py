@@ -40,7 +40,7 @@ def test_maps_equal_captums_and_grad_cams(resnet, cifar):
         peers = scaled(F.interpolate(coarse, 32, mode="bilinear")[:, 0]), scaled(cam(images, None))
     for ours in (
         hp.explain(resnet, images),
-        EXPLAINERS["gradcam"](frozen_copy(resnet, images, exact=True), images).maps,
+        EXPLAINERS["gradcam"](frozen_copy(resnet, images, "maps"), images).maps,
     ):
         assert all((ours - theirs).abs().max() < 1e-4 for theirs in peers)
 

@@ -93,7 +93,7 @@ def test_a_planted_patch_is_recovered(name):
 
 @pytest.mark.parametrize("closed_form", [False, True])
 def test_the_maps_input_gradient_matches_finite_differences(model, images, closed_form):
-    model = (frozen_copy(model, images, exact=True) if closed_form else model).double()
+    model = (frozen_copy(model, images, "maps") if closed_form else model).double()
     images = images[:2].double() + 0.01 * torch.rand(2, 1, 28, 28)
     weights, direction = torch.rand(2, 28, 28), torch.randn_like(images)
 

@@ -141,7 +141,7 @@ class OddHead(Wrapped):
 def test_how_the_head_is_written_does_not_change_the_map(model, images, head):
     odd, expected = hp.Classifier(OddHead(head)), hp.explain(model, images)
     assert torch.allclose(hp.explain(odd, images), expected, atol=1e-4)
-    assert torch.allclose(EXPLAINERS["gradcam"](frozen_copy(odd, images, exact=True), images).maps, expected, atol=1e-4)
+    assert torch.allclose(EXPLAINERS["gradcam"](frozen_copy(odd, images, "maps"), images).maps, expected, atol=1e-4)
 
 
 def test_class_names_may_be_a_table_in_either_direction():
@@ -219,7 +219,7 @@ def test_a_vgg_head_gets_the_right_map_and_derivative():
     assert torch.autograd.gradcheck(
         lambda x: EXPLAINERS["gradcam"](model, x, classes, True).maps, images.requires_grad_()
     )
-    assert "closed-form map" not in frozen_copy(model.float(), images.detach().float(), exact=True).speedups
+    assert "closed-form map" not in frozen_copy(model.float(), images.detach().float(), "maps").speedups
 
 
 TRANSFORMERS = {
@@ -294,7 +294,7 @@ def test_common_architectures_need_no_help(name):
     net(torch.rand(4, 3, 64, 64))
     model = hp.Classifier(net)
     assert model.explained_layer(images).name == layer
-    fast = frozen_copy(model, images, exact=True)
+    fast = frozen_copy(model, images, "maps")
     assert ("closed-form map" in fast.speedups) == closed_form
     assert torch.allclose(EXPLAINERS["gradcam"](fast, images).maps, hp.explain(model, images), atol=5e-3)
     for explainer in ("hirescam", "gradient"):
@@ -328,7 +328,7 @@ def test_a_speed_up_that_changes_the_model_is_left_out(images):
             return self.rest(self.norm(x) * x)
 
     model = hp.Classifier(Reuses())
-    fast = frozen_copy(model, images, exact=True)
+    fast = frozen_copy(model, images, "maps")
     assert "BatchNorm folded" not in fast.speedups
     assert torch.allclose(fast(images), model(images), atol=1e-5)
 

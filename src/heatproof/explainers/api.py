@@ -67,16 +67,17 @@ def fit_for_the_job(inputs: Inputs, explainer: Explainer, tuned: bool = True) ->
     model, probe, count = inputs.model, inputs.probe, len(inputs.data)
     kind, pixels = explainer.kind, probe[0, 0].numel()
     if kind == "cam" and not probe.is_cuda:  # these keep no graph, and run fastest inside the caches
-        size = max(1, min(4, 2**20 // pixels), CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
+        size = max(1, min(8, 2**20 // pixels), CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
     else:
         size = fitting_batch_size(model, probe, model) if count > 2 else 2
     passes = count * explainer.options.get("samples", 1) / (40 if probe.is_cuda else 1)
     if not tuned or kind == "custom" or passes < FEWEST_PASSES or passes * pixels < FEWEST_PIXELS:
         return model, explainer, size
     if explainer.compute in (lime, rise):
-        return model, replace(explainer, compute=partial(explainer.compute, sampler=frozen_copy(model, probe))), size
+        sampler = frozen_copy(model, probe, "samples")
+        return model, replace(explainer, compute=partial(explainer.compute, sampler=sampler)), size
     gains = has_batch_norm(model) or (probe.is_cpu and can_speed_up(model))
-    return frozen_copy(model, probe, exact=True) if gains else model, explainer, size
+    return frozen_copy(model, probe, "maps") if gains else model, explainer, size
 
 
 def _checked_classes(classes: Any, inputs: Inputs) -> Tensor:

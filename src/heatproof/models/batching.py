@@ -7,7 +7,7 @@ from torch import Tensor
 
 from heatproof.models.classifier import Classifier
 
-CPU_BUDGET = 256 * 2**20
+CPU_BUDGET = 512 * 2**20
 """Larger batches leave the caches and run no faster."""
 CPU_CEILING = 2 * 2**30
 

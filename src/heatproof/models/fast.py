@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from heatproof.graphs import RecordedPass
 from heatproof.models.classifier import Classifier, Tap, at_least_float32
-from heatproof.models.kernels import FrozenKernels, can_speed_up
+from heatproof.models.kernels import FrozenKernels, Purpose, can_speed_up
 from heatproof.models.layers import watching
 from heatproof.models.outputs import two_sided
 from heatproof.runtime import has_fast_bfloat16
@@ -32,7 +33,8 @@ class Tuned(Classifier):
         self._head: str | None = None
         self._folded: dict[str, str] = {}
         self._recorded: RecordedPass | None = None
-        self._channels_last = self._bfloat16 = self._frozen_kernels = False
+        self._kernels: Callable[[], AbstractContextManager] = nullcontext
+        self._channels_last = self._bfloat16 = False
 
     def forward(self, images: Tensor) -> Tensor:
         return self._run(images) if self._head is None else self.tap(images, torch.is_grad_enabled()).logits
@@ -90,7 +92,7 @@ class Tuned(Classifier):
             torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False)
             if self._bfloat16
             else nullcontext(),
-            FrozenKernels() if self._frozen_kernels else nullcontext(),
+            self._kernels(),
         ):
             return super()._run(images)
 
@@ -103,10 +105,10 @@ Change = Callable[[Tuned, Tensor], str | None]
 """Alters a copy, and names the speed-up if it applied."""
 
 
-def frozen_copy(model: Classifier, images: Tensor, exact: bool = False) -> Classifier:
-    """For searches, or with `exact` for maps, which stay in float32."""
-    changes: list[Change] = [_fold_batch_norms, _closed_form_head, _channels_last, _frozen_kernels]
-    fast = _tune(model, images, changes, None if exact else _bfloat16_weights, sharing=True)
+def frozen_copy(model: Classifier, images: Tensor, purpose: Purpose = "search") -> Classifier:
+    """A copy for maps stays in float32."""
+    changes: list[Change] = [_fold_batch_norms, _closed_form_head, _channels_last, partial(_frozen_kernels, purpose)]
+    fast = _tune(model, images, changes, None if purpose == "maps" else _bfloat16_weights, sharing=True)
     return fast.requires_grad_(False) if fast else model
 
 
@@ -213,9 +215,11 @@ def _channels_last(fast: Tuned, images: Tensor) -> str | None:
     return "channels-last"
 
 
-def _frozen_kernels(fast: Tuned, images: Tensor) -> str | None:
-    fast._frozen_kernels = images.is_cpu and can_speed_up(fast.module)
-    return "oneDNN products" if fast._frozen_kernels else None
+def _frozen_kernels(purpose: Purpose, fast: Tuned, images: Tensor) -> str | None:
+    if not (images.is_cpu and can_speed_up(fast.module)):
+        return None
+    fast._kernels = partial(FrozenKernels, purpose)
+    return "faster kernels"
 
 
 def _bfloat16(fast: Tuned, images: Tensor) -> str | None:

@@ -1,39 +1,69 @@
-"""Faster CPU kernels for a frozen network's linear layers and attention, however the module spells them."""
+"""Faster CPU kernels for the parts of a frozen network, however the module spells them."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from heatproof.models import stems, winograd
+
 SMALLEST_MATRIX = 2**15
+Purpose = Literal["search", "maps", "samples"]
+"""What a frozen copy serves: an attack, maps that must be the model's own, or scores whose errors average out."""
 
 
 class FrozenKernels(TorchFunctionMode):
     """No gradient reaches a weight."""
 
+    def __init__(self, purpose: Purpose) -> None:
+        super().__init__()
+        self.purpose = purpose
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.linear and not kwargs and _is_large_product(*args):
+        if func is F.linear and not kwargs and _are_stored(*args[1:]) and _is_large_product(*args[:2]):
             x, *weights = args
             return _Product.apply(x.reshape(-1, x.shape[-1]), *weights).view(*x.shape[:-1], -1)
+        if func is F.conv2d and not kwargs and _are_stored(*args[1:3]):
+            if stems.gains(*args):
+                return stems.Stem.apply(*args[:5])
+            if self._bears_winograd(args[0]) and winograd.gains(*args):
+                return winograd.Convolution.apply(*args[:3], False)
         if func is F.scaled_dot_product_attention and _is_plain_attention(*args, **kwargs):
             return _attend(*args, kwargs.get("scale"))  # type: ignore[call-arg]
         return func(*args, **kwargs)
 
+    def _bears_winograd(self, x: Tensor) -> bool:
+        """It rounds more than a plain convolution does."""
+        if self.purpose == "search":  # in bfloat16, that weakens the attack which must keep a map
+            return x.requires_grad and x.dtype == torch.float32
+        # It breaks the ties of a flat region, so max-pooling would send a map's gradient to other pixels.
+        return not x.requires_grad
+
 
 def can_speed_up(module: nn.Module) -> bool:
-    sizes = (part.weight.numel() for part in module.modules() if isinstance(part, nn.Linear))
-    return torch.backends.mkldnn.is_available() and any(size >= SMALLEST_MATRIX for size in sizes)
+    return torch.backends.mkldnn.is_available() and any(map(_has_faster_kernel, module.modules()))
 
 
-def _is_large_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+def _has_faster_kernel(part: nn.Module) -> bool:
+    if isinstance(part, nn.Conv2d):
+        return winograd.is_wide(part.weight) or stems.is_strided_stem(part.weight, part.stride, part.groups)
+    return isinstance(part, nn.Linear) and _is_large(part.weight)
+
+
+def _are_stored(*weights: Tensor | None) -> bool:
     """A weight that is computed in the pass may depend on the image, and then needs its gradient."""
-    stored = all(type(each) is nn.Parameter for each in (weight, bias) if each is not None)
-    return (
-        stored and weight.ndim == 2 and weight.numel() >= SMALLEST_MATRIX and x.dtype == weight.dtype == torch.float32
-    )
+    return all(type(each) is nn.Parameter for each in weights if each is not None)
+
+
+def _is_large(weight: Tensor) -> bool:
+    return weight.ndim == 2 and weight.numel() >= SMALLEST_MATRIX
+
+
+def _is_large_product(x: Tensor, weight: Tensor) -> bool:
+    return _is_large(weight) and x.dtype == weight.dtype == torch.float32
 
 
 class _Product(torch.autograd.Function):
