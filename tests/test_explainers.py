@@ -8,7 +8,7 @@ from torch import nn
 
 import heatproof as hp
 from heatproof.explainers.base import with_sharper_gradient
-from heatproof.explainers.perturbation import superpixels
+from heatproof.explainers.perturbation import lime, superpixels
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.metrics.maps import mse, pcc
 from heatproof.models.fast import frozen_copy
@@ -77,6 +77,15 @@ def test_lime_correlates_with_limes(model, images):
         weights = dict(found.local_exp[found.top_labels[0]])
         expected = torch.from_numpy(np.vectorize(weights.get)(segments)).relu().float()
         assert pcc(hp.explain(model, image[None], "lime")[0], expected) > 0.9
+
+
+def test_a_samplers_bias_does_not_reach_limes_map(model, images):
+    def biased(variants):  # halves every probability
+        logits = model(variants)
+        return torch.cat([logits, logits.logsumexp(1, keepdim=True)], 1)
+
+    own, sampled = (lime(model, images[:2], None, False, 100, 0, sampler)[1] for sampler in (None, biased))
+    assert torch.allclose(own, 2 * sampled, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["mask", "rise", "lime"])

@@ -60,9 +60,7 @@ def lime(
     """Ribeiro et al. 2016: weighted ridge regression of the probability on which superpixels are kept."""
     logits = model(images)
     classes = explained_classes(logits, classes)
-    return logits, torch.stack(
-        [_lime_one(sampler or model, *each, samples, seed) for each in zip(images, classes, logits)]
-    )
+    return logits, torch.stack([_lime_one(sampler or model, *each, samples, seed) for each in zip(images, classes)])
 
 
 def mask(model: Classifier, images: Tensor, classes: Tensor | None, _: bool, samples: int) -> Result:
@@ -98,15 +96,15 @@ def superpixels(image: Tensor) -> Tensor:
     return torch.from_numpy(segments).to(image.device)
 
 
-def _lime_one(model: Scorer, image: Tensor, label: Tensor, logits: Tensor, samples: int, seed: int) -> Tensor:
+def _lime_one(model: Scorer, image: Tensor, label: Tensor, samples: int, seed: int) -> Tensor:
     segments = superpixels(image)
     count = int(segments.max()) + 1
     sums = image.new_zeros(len(image), count).index_add_(1, segments.flatten(), image.flatten(1))
     faded = (sums / segments.flatten().bincount().clamp_min(1))[:, segments]
     kept = (torch.rand(count, samples, generator=seeded(seed)).T < 0.5).to(image.device)
-    kept[0] = True  # the image itself, whose score is known
-    scores = [logits.softmax(0)[label][None]]
-    for group in kept[1:].split(_variants_per_pass(image[None])):
+    kept[0] = True  # the image itself, scored as the rest are so that a sampler's bias cancels
+    scores = []
+    for group in kept.split(_variants_per_pass(image[None])):
         variants = torch.where(group[:, None, segments], image, faded)
         scores.append(_probabilities(model, variants[:, None], label[None])[:, 0])
     features = kept.double()
