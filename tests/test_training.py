@@ -66,6 +66,13 @@ def test_the_weights_give_the_reported_figures_in_the_users_own_module(cli, mode
     assert "does not protect" in Path("h/report.html").read_text()
 
 
+def test_a_hardened_model_that_still_fails_is_told_what_to_change(cli):
+    cli("harden", "--limit", 40, "--epochs", 0.1, "--audit-images", 8, "--goals", "eo-untargeted", "--out", "run")
+    before, after = results("run")["before"]["verdict"], results("run")["verdict"]
+    assert before["level"] == after["level"] == "forgeable"
+    assert "'heatproof harden'" in before["next"] and "more --epochs" in after["next"]
+
+
 def test_a_killed_run_resumes_to_the_same_weights(cli, spawn):
     arguments = "harden", "--limit", 200, "--epochs", 12, *SHORT_AUDIT, "--out"
     process = spawn(*arguments, "killed")

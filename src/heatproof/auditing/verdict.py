@@ -6,6 +6,10 @@ from heatproof.attacks.goals import GOALS
 
 TOLERATED_SHARE = 0.1
 """A model has resisted only if the whole confidence interval of its unreliable maps lies under this."""
+REMEDIES = {
+    "audit": "run 'heatproof harden' on your training data, for longer if this model came from it",
+    "harden": "harden the original model again with more --epochs, more training images or another --defense",
+}
 
 
 def describe_eps(eps: float, norm: str = "linf") -> str:
@@ -18,20 +22,17 @@ def verdict(results: dict[str, Any]) -> dict[str, Any]:
     low, high = results["worst_case"]["intervals"]["unreliable_rate"]
     doubts = _doubts(results)
     failed = {check["name"] for check in results["checks"] if not check["passed"]}
+    remedy = REMEDIES[results["kind"]]
     if failed & {"accuracy", "determinism", "blank-maps"} or (low <= TOLERATED_SHARE and share < 0.5 and doubts):
         level, headline = "inconclusive", "This audit cannot vouch for the heat maps."
         advice = "Do not rely on these figures yet. " + " ".join(doubts)
     elif share >= 0.5:
         level, headline = "forgeable", "The heat maps can be forged."
-        advice = (
-            "Do not treat a map as evidence where someone else supplies the image. "
-            "Run 'heatproof harden' on your training data, which ends with this audit on the result."
-        )
+        advice = f"Do not treat a map as evidence where someone else supplies the image. To mend that, {remedy}."
     elif low > TOLERATED_SHARE:
         level, headline = "partly-forgeable", "Some of the heat maps can be forged."
         advice = (
-            "Find the affected images in samples.csv, and decide whether that share is acceptable. "
-            "If not, run 'heatproof harden', for longer if this model came from it."
+            f"Find the affected images in samples.csv, and decide whether that share is acceptable. If not, {remedy}."
         )
     elif high > TOLERATED_SHARE:
         level, headline = "inconclusive", "Too few images to vouch for the heat maps."

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from heatproof.auditing.audit import audit, goal_names
+from heatproof.auditing.verdict import verdict
 from heatproof.data.imageset import ImageSet
 from heatproof.errors import InputError, require_counts, require_positive
 from heatproof.hardening.harden import fine_tune
@@ -72,5 +73,6 @@ def _combined(training: Record, before: Record, after: Record) -> Record:
         "before": {name: earlier[name] for name in ("clean", "goals", "worst_case", "controls", "verdict")},
         "run": fitted["run"] | {"audit_seconds": earlier["run"]["seconds"] + after.results["run"]["seconds"]},
     }
+    results["verdict"] = verdict(results)
     pictures = after.pictures | {f"before.{name}": picture for name, picture in before.pictures.items()}
     return replace(after, results=results, pictures=pictures)
