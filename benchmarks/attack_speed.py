@@ -16,7 +16,10 @@ FLOP_PER_STEP = 164e6
 
 
 def to_equal_strength(count, device, goals):
-    """`auto` gets the fewest steps that match the plain loop on both the prediction and the map."""
+    """`auto` gets the quickest of the step counts that match the plain loop on both the prediction and the map.
+
+    That need not be the fewest, since images that hold out against a short round get further ones.
+    """
     torch.manual_seed(0)
     model = resnet20().to(device).requires_grad_(False)
     images, labels = (part.to(device) for part in cifar10(count * 5 // 4))
@@ -31,12 +34,17 @@ def to_equal_strength(count, device, goals):
         strength = partial(_strength, model, images, labels, goal)
         attacked, slow = timed(partial(paper_attack, model, images, labels, name))
         found, default = timed(partial(hp.attack, model, images, labels, name))
-        theirs, equal = strength(attacked), ("none", "", "")
+        theirs, matching = strength(attacked), {}
         for steps in LADDER:
-            short, seconds = timed(partial(hp.attack, model, images, labels, name, steps=steps))
+            attack = partial(hp.attack, model, images, labels, name, steps=steps)
+            short, seconds = timed(attack)
             if all(ours >= other for ours, other in zip(strength(short.images), theirs)):
-                equal = steps, seconds, slow / seconds
-                break
+                matching[seconds] = steps, attack
+        equal = "none", "", ""
+        if matching:
+            steps, attack = matching[min(matching)]
+            seconds = timed(attack)[1]  # afresh, or the luckiest of several timings would count
+            equal = steps, seconds, slow / seconds
         print_row(name, _shown(theirs), slow, _shown(strength(found.images)), default, slow / default, *equal)
 
 
