@@ -100,9 +100,8 @@ def _terms(
         if per_image < 2:
             raise InputError(f"Building a map takes at least 2 queries per image, not {per_image}.")
         return Terms(None, True, poison, builder, per_image)
-    method = (
-        None if explainer in (None, "none") else get_explainer(explainer, **({"samples": samples} if samples else {}))
-    )  # type: ignore[arg-type]
+    options = {"samples": samples} if samples else {}
+    method = None if explainer is None or explainer == "none" else get_explainer(explainer, **options)
     return Terms(method, scores or poison, poison, None, 1)
 
 

@@ -86,6 +86,7 @@ def find_layer(module: nn.Module, run: Callable[[Tensor], Tensor], images: Tenso
     return grids[candidates[0]]
 
 
+@torch.enable_grad()
 def _gradient(logits: Tensor, output: Tensor) -> Tensor:
     if not (logits.requires_grad and output.requires_grad):
         return torch.zeros_like(output)
