@@ -95,6 +95,18 @@ def test_a_large_job_on_a_wide_network_gives_its_own_maps_where_images_are_flat(
 
 
 @needs_winograd
+def test_a_head_may_view_the_output_of_a_layer_that_the_probe_is_too_small_for():
+    class Viewing(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1)
+
+    layers = nn.Conv2d(3, 128, 8, 8), nn.Conv2d(128, 128, 3, padding=1), nn.ReLU(), Viewing(), nn.Linear(2048, 4)
+    model, images = hp.Classifier(nn.Sequential(*layers)), torch.rand(32, 3, 32, 32)
+    fast = frozen_copy(model, images, "maps")
+    assert fast.speedups == ["faster kernels"] and torch.allclose(fast(images), model(images), atol=1e-5)
+
+
+@needs_winograd
 def test_lime_on_a_wide_network_gives_nearly_its_own_maps():
     model, images = wide_network(), hp.example_data()[0][:1].repeat(1, 3, 1, 1)
     model.module[-1].weight.data *= 30

@@ -70,7 +70,13 @@ def _convolve(x: Tensor, weight: Tensor, turned: bool) -> Tensor:
     tiles = back @ products.movedim(1, -1).view(count * rows * columns, PATCH**2, -1)
     y = tiles.view(count, rows, columns, TILE, TILE, -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
     # Autograd forbids an in-place ReLU on a view that a custom function returns.
-    return y[:, :height, :width].movedim(-1, 1).contiguous(memory_format=torch.channels_last).detach()
+    return y[:, :height, :width].movedim(-1, 1).contiguous(memory_format=_usual_layout(x, weight)).detach()
+
+
+def _usual_layout(*operands: Tensor) -> torch.memory_format:
+    """That of a plain convolution's output, on which a module's `view` may rely."""
+    last = any(each.is_contiguous(memory_format=torch.channels_last) for each in operands)
+    return torch.channels_last if last else torch.contiguous_format
 
 
 def _filters(weight: Tensor, turned: bool, shape: torch.Size) -> Tensor:
