@@ -99,7 +99,8 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """Read from the hardware's flags and not from a timing, so that equal runs give equal results."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    usable = device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return usable and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # ONEDNN_MAX_CPU_ISA may forbid it
 
 
 def machine_facts(device: torch.device) -> dict[str, Any]:
