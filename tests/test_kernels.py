@@ -35,9 +35,9 @@ def before_a_curve(convolution):
     return nn.Sequential(convolution, nn.ELU(inplace=True), nn.Softplus())
 
 
-def wide_network():
+def wide_network(stride=1):
     torch.manual_seed(0)
-    layers = [nn.Conv2d(3, 128, 3, padding=1), nn.ReLU(), nn.Conv2d(128, 128, 3, padding=1), nn.ReLU(inplace=True)]
+    layers = [nn.Conv2d(3, 128, 3, stride, 1), nn.ReLU(), nn.Conv2d(128, 128, 3, padding=1), nn.ReLU(inplace=True)]
     head = [nn.MaxPool2d(2), nn.Conv2d(128, 8, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)]
     return hp.Classifier(nn.Sequential(*layers, *head))
 
@@ -79,17 +79,18 @@ def test_packed_filters_follow_the_weights_and_the_batch():
     for count, factor in [(2, 1), (2, -2), (5, 1)]:
         convolution.weight.mul_(factor)
         x = torch.randn(count, 128, 16, 16)
-        with FrozenKernels("maps"):
+        with FrozenKernels("pooled maps"):
             found = convolution(x)
         assert 0 < (found - convolution(x)).norm() < 1e-5 * found.norm()
 
 
 @needs_winograd
-@pytest.mark.parametrize("method", ["gradcam", "hirescam", "gradient"])
+@pytest.mark.parametrize("method", ["gradcam", "gradcam++", "hirescam", "gradient"])
 def test_a_large_job_on_a_wide_network_gives_its_own_maps_where_images_are_flat(method):
-    model, images = wide_network(), torch.full((500, 3, 32, 32), 0.3)
-    images[:, :, 8:16, 8:16] = torch.rand(500, 3, 8, 8)
-    assert "faster kernels" in frozen_copy(model, images, "maps").speedups
+    model, images = wide_network(stride=4), torch.rand(500, 3, 32, 32)
+    model.layer = "3"  # max-pooling follows it
+    images[2:, :, 8:] = 0.3
+    assert "faster kernels" in frozen_copy(model, images, "pooled maps").speedups
     own = hp.explain(model, images[:4], method, tuned=False)
     assert torch.allclose(hp.explain(model, images, method)[:4], own, atol=1e-3)
 
@@ -102,7 +103,7 @@ def test_a_head_may_view_the_output_of_a_layer_that_the_probe_is_too_small_for()
 
     layers = nn.Conv2d(3, 128, 8, 8), nn.Conv2d(128, 128, 3, padding=1), nn.ReLU(), Viewing(), nn.Linear(2048, 4)
     model, images = hp.Classifier(nn.Sequential(*layers)), torch.rand(32, 3, 32, 32)
-    fast = frozen_copy(model, images, "maps")
+    fast = frozen_copy(model, images, "pooled maps")
     assert fast.speedups == ["faster kernels"] and torch.allclose(fast(images), model(images), atol=1e-5)
 
 

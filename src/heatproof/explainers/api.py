@@ -19,7 +19,7 @@ from heatproof.inputs import Device, Inputs, Model, prepare
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
 from heatproof.models.fast import frozen_copy, has_batch_norm
-from heatproof.models.kernels import can_speed_up
+from heatproof.models.kernels import Purpose, can_speed_up
 from heatproof.runtime import isolated
 
 FEWEST_PASSES, FEWEST_PIXELS = 16, 500_000
@@ -77,7 +77,8 @@ def fit_for_the_job(inputs: Inputs, explainer: Explainer, tuned: bool = True) ->
         sampler = frozen_copy(model, probe, "samples")
         return model, replace(explainer, compute=partial(explainer.compute, sampler=sampler)), size
     gains = has_batch_norm(model) or (probe.is_cpu and can_speed_up(model))
-    return frozen_copy(model, probe, "maps") if gains else model, explainer, size
+    purpose: Purpose = "pooled maps" if explainer.name in ("gradcam", "gradcam++") else "maps"
+    return frozen_copy(model, probe, purpose) if gains else model, explainer, size
 
 
 def _checked_classes(classes: Any, inputs: Inputs) -> Tensor:

@@ -108,7 +108,7 @@ Change = Callable[[Tuned, Tensor], str | None]
 def frozen_copy(model: Classifier, images: Tensor, purpose: Purpose = "search") -> Classifier:
     """A copy for maps stays in float32."""
     changes: list[Change] = [_fold_batch_norms, _closed_form_head, _channels_last, partial(_frozen_kernels, purpose)]
-    fast = _tune(model, images, changes, None if purpose == "maps" else _bfloat16_weights, sharing=True)
+    fast = _tune(model, images, changes, None if purpose.endswith("maps") else _bfloat16_weights, sharing=True)
     return fast.requires_grad_(False) if fast else model
 
 

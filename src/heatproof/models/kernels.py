@@ -10,8 +10,10 @@ from torch.overrides import TorchFunctionMode
 from heatproof.models import stems, winograd
 
 SMALLEST_MATRIX = 2**15
-Purpose = Literal["search", "maps", "samples"]
-"""What a frozen copy serves: an attack, maps that must be the model's own, or scores whose errors average out."""
+Purpose = Literal["search", "maps", "pooled maps", "samples"]
+"""What a frozen copy serves: an attack, maps that must be the model's own, or scores whose errors average out.
+
+Pooled maps take only a sum over each channel's gradient."""
 
 
 class FrozenKernels(TorchFunctionMode):
@@ -40,7 +42,7 @@ class FrozenKernels(TorchFunctionMode):
         if self.purpose == "search":  # in bfloat16, that weakens the attack which must keep a map
             return x.requires_grad and x.dtype == torch.float32
         # It breaks the ties of a flat region, so max-pooling would send a map's gradient to other pixels.
-        return not x.requires_grad
+        return self.purpose != "maps" and not x.requires_grad
 
 
 def can_speed_up(module: nn.Module) -> bool:
