@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from heatproof.data.imageset import Framing
 from heatproof.errors import InputError, unknown
+from heatproof.models.borrowing import in_mode, turn, watching
 from heatproof.models.layers import Layer, find_layer
 from heatproof.models.outputs import Reader, first_reading, first_tensor, two_sided, with_tensor
 
@@ -92,10 +93,7 @@ class Classifier(nn.Module):
             # A later in-place ReLU gets a copy. The tiny offset lets the gradient through the layer's own ReLU.
             return with_tensor(output, tensor, outputs[-1] + 1e-30 * layer.rectified)
 
-        with (
-            self.module.get_submodule(layer.name).register_forward_hook(capture),
-            torch.set_grad_enabled(differentiable),
-        ):
+        with watching([self.module.get_submodule(layer.name)], capture), torch.set_grad_enabled(differentiable):
             logits = self._run(images)
 
         def gradient(classes: Tensor) -> Tensor:
@@ -127,11 +125,12 @@ class Classifier(nn.Module):
 
     def clone(self, sharing: bool = False) -> Self:
         """A copy in float32. With `sharing` its weights are frozen views of these, to be replaced but never written."""
-        # weight_norm leaves tensors that deepcopy refuses.
-        made = {id(v): v.detach() for part in self.modules() for v in vars(part).values() if isinstance(v, Tensor)}
-        if sharing:
-            made |= {id(w): nn.Parameter(w.detach(), False) for w in self.parameters() if type(w) is nn.Parameter}
-        return copy.deepcopy(self, made).float()
+        with turn:
+            # weight_norm leaves tensors that deepcopy refuses.
+            made = {id(v): v.detach() for part in self.modules() for v in vars(part).values() if isinstance(v, Tensor)}
+            if sharing:
+                made |= {id(w): nn.Parameter(w.detach(), False) for w in self.parameters() if type(w) is nn.Parameter}
+            return copy.deepcopy(self, made).float()
 
     def thawed(self) -> Self:
         """Ready to train. Layers that the user froze stay so, unless all were, as for inference."""
@@ -152,7 +151,7 @@ class Classifier(nn.Module):
 
     def _run(self, images: Tensor) -> Tensor:
         inputs = self._standardise(images)
-        with _in_mode(self.module, self._learning):
+        with in_mode(self.module, self._learning):
             if self._reader is None:
                 scores, self._reader = first_reading(self.module, inputs)
             else:
@@ -178,18 +177,6 @@ def class_gradient(logits: Tensor, classes: Tensor, by: Tensor, differentiable: 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-@contextmanager
-def _in_mode(module: nn.Module, training: bool) -> Iterator[None]:
-    flipped = [part for part in module.modules() if getattr(part, "training", training) != training]
-    for part in flipped:
-        part.training = training
-    try:
-        yield
-    finally:
-        for part in flipped:
-            part.training = not training
 
 
 def _layer_name(module: nn.Module, layer: str | nn.Module | None) -> str | None:

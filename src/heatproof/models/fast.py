@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from heatproof.graphs import RecordedPass
+from heatproof.models.borrowing import watching
 from heatproof.models.classifier import Classifier, Tap, at_least_float32
 from heatproof.models.kernels import FrozenKernels, Purpose, can_speed_up
-from heatproof.models.layers import watching
 from heatproof.models.outputs import two_sided
 from heatproof.runtime import has_fast_bfloat16
 
@@ -187,7 +187,7 @@ def _fold_batch_norms(fast: Tuned, images: Tensor) -> str | None:
         elif isinstance(part, nn.BatchNorm2d) and part.running_var is not None:
             pairs.update({conv: part for conv, result in convolved if inputs and result is inputs[0]})
 
-    with watching(fast.module, note), torch.no_grad():
+    with watching(fast.module.modules(), note), torch.no_grad():
         fast._run(images[:1])
     for conv, norm in pairs.items():
         if calls[conv] == calls[norm] == 1 and names[conv] not in explained:

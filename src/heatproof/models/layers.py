@@ -1,8 +1,7 @@
 """Finding the layer to explain, and reading its output as a grid."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from heatproof.errors import InputError
+from heatproof.models.borrowing import watching
 from heatproof.models.outputs import first_tensor, with_tensor
 
 _PASS_THROUGH = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Dropout, nn.Dropout2d, nn.Identity, nn.Flatten)
@@ -34,16 +34,6 @@ class Layer:
         return output if self.layout == "channels-first" else output.permute(0, 3, 1, 2)
 
 
-@contextmanager
-def watching(module: nn.Module, hook: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
-    """Hook every submodule for a while."""
-    with ExitStack() as stack:
-        for part in module.modules():
-            if not isinstance(part, torch.jit.ScriptModule):
-                stack.callback(part.register_forward_hook(hook).remove)
-        yield
-
-
 def find_layer(module: nn.Module, run: Callable[[Tensor], Tensor], images: Tensor, wanted: str | None) -> Layer:
     """The wanted layer, or else the last one that is laid out like the image and has a say in the logits."""
     names = {part: name for name, part in module.named_modules() if name}
@@ -57,7 +47,7 @@ def find_layer(module: nn.Module, run: Callable[[Tensor], Tensor], images: Tenso
             outputs[part] = tensor
             return with_tensor(output, tensor, tensor.clone())  # a later in-place change gets the clone
 
-    with watching(module, note), torch.enable_grad():
+    with watching(module.modules(), note), torch.enable_grad():
         logits = run(images.detach().clone().requires_grad_())
     grids = {part: layer for part, out in outputs.items() if (layer := _describe(names[part], part, out, images))}
     if wanted is not None:
