@@ -35,4 +35,5 @@ def test_a_thread_that_serves_predictions_does_not_disturb_a_map():
 
 
 def test_the_lock_does_not_keep_a_classifier_from_compiling(model, images):
-    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(images), model(images))
+    expected = model(images)  # the first pass learns how to read the output
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(images), expected)
