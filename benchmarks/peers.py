@@ -12,7 +12,7 @@ from pytorch_grad_cam import GradCAM
 import heatproof as hp
 from heatproof.explainers.perturbation import superpixels
 
-PGD_STEPS, SAMPLES, LIME_SAMPLES = 10, 16, 100
+PGD_STEPS, SAMPLES = 10, 16
 
 
 def in_batches(work, size, *tensors):
@@ -78,8 +78,8 @@ def smoothgrad(model, images, labels, batch):
     }
 
 
-def lime(model, images, labels, batch):
-    module, samples = plain(model), LIME_SAMPLES * (10 if images.shape[2] < 100 else 1)
+def lime(model, images, labels, batch, samples=1000):
+    module = plain(model)
 
     @torch.no_grad()
     def predict(pictures):
@@ -96,8 +96,12 @@ def lime(model, images, labels, batch):
     }
 
 
+def short_lime(*given):
+    return lime(*given, samples=100)
+
+
 # Each with the share of a workload's images that it takes.
-RACES = {pgd: 1 / 4, gradcam: 2, integrated_gradients: 1 / 8, smoothgrad: 1 / 8, lime: 1 / 128}
+RACES = {pgd: 1 / 4, gradcam: 2, integrated_gradients: 1 / 8, smoothgrad: 1 / 8, lime: 1 / 128, short_lime: 1 / 128}
 
 
 def race(workloads, device, only=None):
@@ -109,7 +113,9 @@ def race(workloads, device, only=None):
         for contest, share in RACES.items():
             if only and contest.__name__ not in only:
                 continue
-            count = max(1, round(workload.count * share * (1 if device == "cpu" or contest is lime else 16)))
+            count = max(
+                1, round(workload.count * share * (1 if device == "cpu" or contest in (lime, short_lime) else 16))
+            )
             images, labels = (part.to(device) for part in workload.images(count))
             seconds = fastest(contest(model, images, labels, batch))
             ours = seconds.pop("heatproof")
