@@ -193,7 +193,7 @@ def _fold_batch_norms(fast: Tuned, images: Tensor) -> str | None:
         if calls[conv] == calls[norm] == 1 and names[conv] not in explained:
             conv.weight, conv.bias = _fold(conv, norm)
             # timm keeps the activation inside its norm layers.
-            fast.module.set_submodule(names[norm], nn.Sequential(*norm.children()))
+            fast.module.set_submodule(names[norm], nn.Sequential(*norm.children()).eval())
             fast._folded[names[conv]] = names[norm]
     return "BatchNorm folded" if fast._folded else None
 
