@@ -8,6 +8,8 @@ from PIL import Image
 
 import heatproof as hp
 from heatproof.attacks.goals import GOALS, STRATEGIES
+from heatproof.attacks.history import History
+from heatproof.attacks.problem import MISSED
 from heatproof.attacks.targets import make_target
 from heatproof.metrics.maps import centre_shift, mse, top_k_overlap
 
@@ -126,3 +128,10 @@ def test_batches_shrink_when_memory_runs_out(example):
 def test_an_argument_of_the_wrong_type_is_named(model, images, options):
     with pytest.raises(hp.InputError, match=f"(?i){next(iter(options)).replace('_', ' ')}"):
         hp.attack(model, images, **options)
+
+
+def test_a_late_win_counts_only_if_the_real_model_had_not_given_way_before():
+    history, rows = History(torch.full((2,), MISSED), best_so_far=True), torch.arange(2)
+    late_win = torch.tensor([[MISSED] * 7 + [0.2]] * 2)
+    history.record(rows, torch.tensor([MISSED, 0.25]), late_win)
+    assert history.late_gain().tolist() == pytest.approx([1, 0.05])

@@ -20,12 +20,17 @@ class History:
         """Note what other searches found, so that it does not pass for a late gain of this one."""
         self.borrowed = torch.minimum(self.borrowed, costs.cpu())
 
-    def record(self, rows: Tensor, costs: Tensor) -> None:
-        """Append a round's N×steps costs, which are NaN once an image has finished."""
+    def record(self, rows: Tensor, held: Tensor, costs: Tensor) -> None:
+        """Append a round's N×steps costs, which are NaN once an image has finished.
+
+        `held` are the judged costs before the round. A search counts a prediction as won only by a safe margin, and
+        reaching that margin is no gain where the real model had given way already.
+        """
         rows, costs = rows.cpu(), costs.cpu()
         first, taken = self.steps[rows], (~costs.isnan()).sum(1)
         if self.best_so_far:
-            costs = torch.minimum(costs.nan_to_num(torch.inf).cummin(1).values, self.costs[rows, first][:, None])
+            before = torch.minimum(self.costs[rows, first], held.cpu())
+            costs = torch.minimum(costs.nan_to_num(torch.inf).cummin(1).values, before[:, None])
         columns = first[:, None] + 1 + torch.arange(costs.shape[1])
         self.costs = F.pad(self.costs, (0, max(0, int(columns.max()) + 1 - self.costs.shape[1])))
         self.costs[rows[:, None], columns] = costs

@@ -96,7 +96,7 @@ class Search:
         """One round on the `chosen` images. `objective` and `start` get a batch's problem and its rows."""
 
         def attack(rows: Tensor) -> Tensor:
-            part, observe = self.problem[rows], partial(self.history.record, rows)
+            part, observe = self.problem[rows], partial(self.history.record, rows, self.costs[rows])
             images = descend(
                 objective(part, rows), rule(), part.ball, start(part, rows), steps, self.keep_best, observe
             )
