@@ -60,7 +60,10 @@ def lime(
     """Ribeiro et al. 2016: weighted ridge regression of the probability on which superpixels are kept."""
     logits = model(images)
     classes = explained_classes(logits, classes)
-    return logits, torch.stack([_lime_one(sampler or model, *each, samples, seed) for each in zip(images, classes)])
+    # A sampler scores the image itself again, so that its bias cancels. A model that charges for queries does not.
+    known = logits.softmax(1).gather(1, classes[:, None])[:, : 0 if sampler else 1]
+    maps = [_lime_one(sampler or model, *each, samples, seed) for each in zip(images, classes, known)]
+    return logits, torch.stack(maps)
 
 
 def mask(model: Classifier, images: Tensor, classes: Tensor | None, _: bool, samples: int) -> Result:
@@ -96,15 +99,16 @@ def superpixels(image: Tensor) -> Tensor:
     return torch.from_numpy(segments).to(image.device)
 
 
-def _lime_one(model: Scorer, image: Tensor, label: Tensor, samples: int, seed: int) -> Tensor:
+def _lime_one(model: Scorer, image: Tensor, label: Tensor, known: Tensor, samples: int, seed: int) -> Tensor:
+    """`known` is the image's own score, or empty."""
     segments = superpixels(image)
     count = int(segments.max()) + 1
     sums = image.new_zeros(len(image), count).index_add_(1, segments.flatten(), image.flatten(1))
     faded = (sums / segments.flatten().bincount().clamp_min(1))[:, segments]
     kept = (torch.rand(count, samples, generator=seeded(seed)).T < 0.5).to(image.device)
-    kept[0] = True  # the image itself, scored as the rest are so that a sampler's bias cancels
-    scores = []
-    for group in kept.split(_variants_per_pass(image[None])):
+    kept[0] = True  # the image itself
+    scores = [known]
+    for group in kept[len(known) :].split(_variants_per_pass(image[None])):
         variants = torch.where(group[:, None, segments], image, faded)
         scores.append(_probabilities(model, variants[:, None], label[None])[:, 0])
     features = kept.double()
