@@ -22,8 +22,8 @@ from heatproof.models.fast import frozen_copy, has_batch_norm
 from heatproof.models.kernels import Purpose, can_speed_up
 from heatproof.runtime import isolated
 
-FEWEST_PASSES, FEWEST_PIXELS = 16, 500_000
-"""The work past which building and checking a faster copy saves time."""
+FEWEST_PASSES, FEWEST_PIXELS, FEWEST_SAMPLED_PIXELS = 16, 500_000, 250_000
+"""The work past which building and checking a faster copy saves time. Samples gain more from it than maps do."""
 CACHED_PIXELS_PER_THREAD = 2**14
 
 
@@ -71,9 +71,11 @@ def fit_for_the_job(inputs: Inputs, explainer: Explainer, tuned: bool = True) ->
     else:
         size = fitting_batch_size(model, probe, model) if count > 2 else 2
     passes = count * explainer.options.get("samples", 1) / (40 if probe.is_cuda else 1)
-    if not tuned or kind == "custom" or passes < FEWEST_PASSES or passes * pixels < FEWEST_PIXELS:
+    sampled = explainer.compute in (lime, rise)
+    small = passes < FEWEST_PASSES or passes * pixels < (FEWEST_SAMPLED_PIXELS if sampled else FEWEST_PIXELS)
+    if not tuned or kind == "custom" or small:
         return model, explainer, size
-    if explainer.compute in (lime, rise):
+    if sampled:
         sampler = frozen_copy(model, probe, "samples")
         return model, replace(explainer, compute=partial(explainer.compute, sampler=sampler)), size
     gains = has_batch_norm(model) or (probe.is_cpu and can_speed_up(model))
