@@ -125,6 +125,17 @@ def test_stems_keep_their_values_and_two_derivatives(shape, kernel, stride, padd
     assert_same_with_two_derivatives(net, torch.randn(shape, requires_grad=True), Stem)
 
 
+def test_looking_for_faster_kernels_does_not_advance_a_spectral_norm():
+    layers = nn.Conv2d(3, 8, 4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
+    module = nn.Sequential(*layers).train()
+    for layer in layers[::4]:
+        nn.utils.parametrizations.spectral_norm(layer)
+        layer.parametrizations.weight.original.data.normal_()  # so that the next iteration would show
+    before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    hp.explain(module, torch.rand(500, 3, 32, 32))
+    torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
+
+
 def test_a_weight_computed_from_the_image_keeps_its_gradient():
     x = torch.randn(256, 256, requires_grad=True)
     with FrozenKernels("search"):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
 from heatproof.models import stems, winograd
@@ -50,6 +51,8 @@ def can_speed_up(module: nn.Module) -> bool:
 
 
 def _has_faster_kernel(part: nn.Module) -> bool:
+    if is_parametrized(part, "weight"):  # not stored, and reading it would advance a spectral norm in training mode
+        return False
     if isinstance(part, nn.Conv2d):
         return winograd.is_wide(part.weight) or stems.is_strided_stem(part.weight, part.stride, part.groups)
     return isinstance(part, nn.Linear) and _is_large(part.weight)
