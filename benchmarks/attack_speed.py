@@ -8,7 +8,7 @@ from plain_loop import SQUARE, logits_and_maps, paper_attack
 
 import heatproof as hp
 from heatproof.attacks.goals import GOALS
-from heatproof.runtime import has_fast_bfloat16
+from heatproof.runtime.devices import has_fast_bfloat16
 
 LADDER = (8, 12, 16, 20, 24, 28, 32, 40, 48)
 FLOP_PER_STEP = 164e6

@@ -18,7 +18,7 @@ from heatproof.data.pixels import save_png, to_bytes
 from heatproof.defenses.table import DEFENSES
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.extraction.methods import METHODS
-from heatproof.report.folder import read_run
+from heatproof.runs.folder import read_run
 
 ONE_OF_EACH = ("gradcam", "smoothgrad", "dual-targeted", "anchor", "joint", "folder")
 STUDY_JOBS = 100

@@ -3,7 +3,7 @@
 import torch
 from common import resnet20
 
-from heatproof.runtime import uniform_per_image
+from heatproof.runtime.randomness import uniform_per_image
 
 MODEL = resnet20()
 

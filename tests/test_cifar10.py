@@ -10,7 +10,7 @@ from heatproof.attacks.targets import make_target
 from heatproof.data.sources import open_data
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.metrics.maps import mse
-from heatproof.models.fast import frozen_copy
+from heatproof.speedups.copies import frozen_copy
 from heatproof.training.evaluate import accuracy
 
 

@@ -19,7 +19,7 @@ _HOMES = {
     "save": "models.saving",
     "study": "studies.run",
     "train": "training.train",
-    "write_run": "report.folder",
+    "write_run": "runs.folder",
 }
 __all__ = list(_HOMES)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from heatproof.errors import InputError, choose
-from heatproof.runtime import uniform_per_image
+from heatproof.runtime.randomness import uniform_per_image
 
 
 def coarse(maps: Tensor, cells: float) -> Tensor:

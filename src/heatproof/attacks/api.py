@@ -14,9 +14,9 @@ from heatproof.attacks.recipes import Campaign
 from heatproof.attacks.search import Arena
 from heatproof.attacks.targets import make_target
 from heatproof.errors import choose, require_counts, unknown
-from heatproof.explainers.table import Method, get_explainer
-from heatproof.inputs import Device, Inputs, Model, prepare
-from heatproof.runtime import isolated
+from heatproof.explainers.table import ExplainerLike, get_explainer
+from heatproof.models.inputs import Device, Inputs, Model, prepare
+from heatproof.runtime.state import isolated
 
 BATCHES_PER_CAMPAIGN = 2
 """Later rounds take only the images that held, so a campaign needs more than one batch to fill theirs."""
@@ -45,7 +45,7 @@ def attack(
     steps: int | None = None,
     seed: int = 0,
     *,
-    explainer: Method = "gradcam",
+    explainer: ExplainerLike = "gradcam",
     device: Device = None,
     batch_size: int | None = None,
     tuned: bool = True,
@@ -73,7 +73,11 @@ def attack_settings(**options: Any) -> AttackSettings:
 
 
 def build_arena(
-    inputs: Inputs, explainer: Method, settings: AttackSettings, tuned: bool = True, batch_size: int | None = None
+    inputs: Inputs,
+    explainer: ExplainerLike,
+    settings: AttackSettings,
+    tuned: bool = True,
+    batch_size: int | None = None,
 ) -> Arena:
     require_counts(batch_size=batch_size)
     target = make_target(settings.target, (inputs.probe.shape[2], inputs.probe.shape[3]), settings.tau)

@@ -41,14 +41,14 @@ def logit_scale(logits: Tensor) -> Tensor:
 
 def anticorrelation_loss(found: Explained, reference: Tensor) -> Tensor:
     """Weighted to be about as steep as an MSE between maps."""
-    return 0.2 * pcc(resize(found.evidence, found.size), reference)
+    return 0.2 * pcc(resize(found.attributions, found.size), reference)
 
 
-def _flooding_loss(evidence: Tensor, reference: Tensor) -> Tensor:
+def _flooding_loss(attributions: Tensor, reference: Tensor) -> Tensor:
     """For pixel-level maps, which a few spikes keep dark: brighten what was dark, relative to a soft maximum."""
-    evidence = evidence / evidence.detach().abs().amax((1, 2), keepdim=True).clamp_min(1e-30)
-    soft_maximum = evidence.pow(4).mean((1, 2), keepdim=True).clamp_min(1e-12).pow(1 / 4)
-    return (evidence / soft_maximum * (reference - 0.5)).mean((1, 2))
+    attributions = attributions / attributions.detach().abs().amax((1, 2), keepdim=True).clamp_min(1e-30)
+    soft_maximum = attributions.pow(4).mean((1, 2), keepdim=True).clamp_min(1e-12).pow(1 / 4)
+    return (attributions / soft_maximum * (reference - 0.5)).mean((1, 2))
 
 
 class PaperLoss(Objective):
@@ -114,7 +114,7 @@ class AdaptiveLoss(Objective):
     def __call__(self, images: Tensor, progress: float) -> Outcome:
         found = self.surrogate(images, self.classes, progress)
         with torch.no_grad():
-            cost = self.problem.distance(to_maps(found.evidence.relu(), found.size))
+            cost = self.problem.distance(to_maps(found.attributions.relu(), found.size))
         loss = self._map_loss(found, progress)
         if self.classes is not None:
             self.scale = torch.maximum(self.scale, logit_scale(found.logits))
@@ -129,20 +129,20 @@ class AdaptiveLoss(Objective):
         reference = self.problem.reference
         # Distance from the clean map only deepens whichever change came first, so a search opens with a direction.
         if self.problem.goal.explanation == "disrupt" and self.problem.settings.objective == "mse":
-            if self.opening == "anticorrelate" and found.evidence.shape[1:] == found.size:
-                return _flooding_loss(found.evidence, reference)
+            if self.opening == "anticorrelate" and found.attributions.shape[1:] == found.size:
+                return _flooding_loss(found.attributions, reference)
             if progress < self.WARM_UP and self.opening == "anticorrelate":
                 return anticorrelation_loss(found, reference)
             if progress < self.WARM_UP and self.opening == "invert":
-                return mse(to_maps(found.evidence, found.size), (reference < 0.5).to(reference))
+                return mse(to_maps(found.attributions, found.size), (reference < 0.5).to(reference))
         # A fading leak lets gradient into the regions that ReLU has switched off.
         leak = 0 if self.problem.goal.explanation == "keep" else self.LEAK * (1 - progress)
         sketching = 1.2 - progress * self.problem.settings.budget / self.SKETCH_STEPS if self.opening == "draw" else 0
-        evidence = with_sharper_gradient(found.evidence, found.size) if sketching > 0 else found.evidence
-        evidence = F.leaky_relu(evidence, leak)
-        distance = self.problem.distance(to_maps(evidence, found.size))
+        attributions = with_sharper_gradient(found.attributions, found.size) if sketching > 0 else found.attributions
+        attributions = F.leaky_relu(attributions, leak)
+        distance = self.problem.distance(to_maps(attributions, found.size))
         if sketching <= 0 or self.problem.goal.explanation != "match":
             return distance
         # Scaling by the two extreme pixels makes the MSE rough, so the shape is fitted by correlation first.
-        misfit = 2 * reference.var((1, 2)) * (1 - pcc(resize(evidence, found.size), reference))
+        misfit = 2 * reference.var((1, 2)) * (1 - pcc(resize(attributions, found.size), reference))
         return distance.lerp(misfit, min(1, sketching))

@@ -11,7 +11,7 @@ from heatproof.attacks.balls import NORMS, PerImage
 from heatproof.attacks.goals import OBJECTIVES, STRATEGIES, Goal
 from heatproof.errors import InputError, choose, require_counts, require_positive
 from heatproof.metrics.maps import mse, pcc
-from heatproof.runtime import uniform_per_image
+from heatproof.runtime.randomness import uniform_per_image
 
 RECIPES = {"auto": 48, "paper": 500}
 """With their default steps."""

@@ -17,8 +17,8 @@ from heatproof.explainers.base import Explainer
 from heatproof.explainers.table import EXPLAINERS, is_differentiable
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
-from heatproof.models.fast import Tuned, frozen_copy
-from heatproof.runtime import in_halves
+from heatproof.runtime.devices import in_halves
+from heatproof.speedups.copies import Tuned, frozen_copy
 
 
 @dataclass(frozen=True)

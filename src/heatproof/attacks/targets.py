@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from heatproof.data.imageset import Framing
 from heatproof.data.pictures import decode
 from heatproof.data.pixels import to_pixels
+from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, require_positive, unknown
 from heatproof.explainers.base import to_maps
 
@@ -34,7 +34,7 @@ def make_target(target: str | Path | Tensor, size: tuple[int, int], tau: float |
         name, picture = Path(target).name, decode(Path(target))
     else:
         raise unknown("target", str(target), [*THRESHOLDS, "an image file"])
-    scaled = to_maps(Framing(size, channels=1).apply(picture)[:, 0], size)[0]
+    scaled = to_maps(Preprocessing(size, channels=1).apply(picture)[:, 0], size)[0]
     if not scaled.any():
         raise InputError(f"The target {name} is one flat colour, which no map can be. Use a picture with contrast.")
     return Target(name, scaled, tau)

@@ -21,10 +21,12 @@ from heatproof.auditing.tally import Tally
 from heatproof.auditing.verdict import verdict
 from heatproof.data.pixels import on_8_bit_grid, save_png
 from heatproof.errors import InputError, choose
-from heatproof.explainers.table import Method
-from heatproof.inputs import Device, Inputs, Model, prepare
-from heatproof.records import Record
-from heatproof.runtime import Progress, isolated, machine_facts, silent
+from heatproof.explainers.table import ExplainerLike
+from heatproof.models.inputs import Device, Inputs, Model, prepare
+from heatproof.results.record import Record
+from heatproof.runtime.devices import machine_facts
+from heatproof.runtime.progress import Progress, silent
+from heatproof.runtime.state import isolated
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def audit(
     labels: Any = None,
     goals: Sequence[str] | str | None = None,
     *,
-    explainer: Method = "gradcam",
+    explainer: ExplainerLike = "gradcam",
     reference: Model | None = None,
     sweep: Sequence[float] = (),
     limit: int | None = None,

@@ -13,7 +13,7 @@ from heatproof.attacks.problem import RECIPES, AttackSettings
 from heatproof.attacks.search import Arena
 from heatproof.explainers.base import to_maps
 from heatproof.metrics.maps import mse
-from heatproof.runtime import uniform_per_image
+from heatproof.runtime.randomness import uniform_per_image
 
 Check = dict[str, Any]
 PROBED_IMAGES = 16
@@ -33,7 +33,7 @@ def model_checks(arena: Arena, images: Tensor) -> list[Check]:
 def resolution_check(arena: Arena, images: Tensor) -> Check:
     """Fit the explainer's grid to the target directly, with no model in the way."""
     target = arena.target.map[None]
-    grid = arena.explainer(arena.model, images[:1]).evidence.shape[1:]
+    grid = arena.explainer(arena.model, images[:1]).attributions.shape[1:]
     values = torch.nn.functional.adaptive_avg_pool2d(target, (grid[0], grid[1]))
     values = (values + 1e-3 * torch.rand_like(values)).requires_grad_()
     nearest = 1.0

@@ -42,9 +42,9 @@ def audit(
     from heatproof.auditing.figures import figure_paths
     from heatproof.cli.terminal import conclude, progress_bar
     from heatproof.models.loading import load_like
-    from heatproof.report.folder import staged, write_files
-    from heatproof.report.gate import parse_conditions
     from heatproof.report.tables import goal_table
+    from heatproof.results.gate import parse_conditions
+    from heatproof.runs.folder import staged, write_files
 
     gate = parse_conditions(fail_if or (), figure_paths(goal_names(goals)))
     out = o.out_folder(out, "audit")

@@ -21,11 +21,11 @@ def calibrate(
 ) -> None:
     """Find τ for a new target: export maps to be labelled, then read the labels back with --labels."""
     from heatproof.cli.terminal import progress_bar
-    from heatproof.files import write_text
-    from heatproof.inputs import prepare
-    from heatproof.records import plain
-    from heatproof.report.folder import staged
-    from heatproof.runtime import isolated
+    from heatproof.models.inputs import prepare
+    from heatproof.results.record import plain
+    from heatproof.runs.folder import staged
+    from heatproof.runtime.files import write_text
+    from heatproof.runtime.state import isolated
     from heatproof.studies.calibration import calibrate, export_maps
 
     if labels:

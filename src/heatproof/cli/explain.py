@@ -21,10 +21,10 @@ def explain(
     """Write heat maps as overlays and as one array."""
     from heatproof.cli.terminal import conclude, progress_bar
     from heatproof.explainers.table import get_explainer
-    from heatproof.inputs import prepare
-    from heatproof.report.explanations import write_explanations
-    from heatproof.report.folder import staged, write_files
-    from heatproof.runtime import isolated
+    from heatproof.models.inputs import prepare
+    from heatproof.runs.explanations import write_explanations
+    from heatproof.runs.folder import staged, write_files
+    from heatproof.runtime.state import isolated
 
     method = get_explainer(explainer)
     if "seed" in method.options:

@@ -40,9 +40,9 @@ def harden(
     from heatproof.data.sources import has_splits
     from heatproof.hardening.compare import harden_and_audit
     from heatproof.models.saving import save
-    from heatproof.report.folder import staged, workdir, write_files
-    from heatproof.report.gate import parse_conditions
     from heatproof.report.tables import before_and_after
+    from heatproof.results.gate import parse_conditions
+    from heatproof.runs.folder import staged, workdir, write_files
 
     gate = parse_conditions(fail_if or (), figure_paths(goal_names(goals)))
     pairs = [part.partition("=") for part in lambdas.split(",")] if lambdas else []

@@ -50,10 +50,10 @@ def leak(
     from heatproof.cli.terminal import conclude, progress_bar, show_table
     from heatproof.extraction.leak import ANSWERS_FILE, leak
     from heatproof.extraction.record import FIGURE_PATHS
-    from heatproof.extraction.store import Store
-    from heatproof.report.folder import staged, workdir, write_files
-    from heatproof.report.gate import parse_conditions
     from heatproof.report.tables import method_table, serving_table
+    from heatproof.results.gate import parse_conditions
+    from heatproof.runs.folder import staged, workdir, write_files
+    from heatproof.systems.answers import Store
 
     gate = parse_conditions(
         fail_if or (), FIGURE_PATHS + [f"methods.{name.strip()}.agreement" for name in methods.split(",")]
@@ -107,7 +107,7 @@ def _listed(text: str | None) -> list[str] | None:
 
 
 def _service(victim: str, subject: o.Subject) -> Any:
-    from heatproof.plugins import import_object
+    from heatproof.runtime.plugins import import_object
 
     if subject.model or not subject.data:
         raise InputError("--victim takes the place of --model, and needs --data.")
@@ -124,5 +124,5 @@ def _images(source: str, eval_data: str | None, adversary: str, limit: int | Non
         raise InputError(f"For --adversary {adversary}, give the victim's training images as --data, and --eval-data.")
     images = open_data(source, split=split).sample(limit, seed)
     if size:
-        images = replace(images, framing=replace(images.framing, size=size))
+        images = replace(images, preprocessing=replace(images.preprocessing, size=size))
     return images, eval_data or (source if split == "train" else None)

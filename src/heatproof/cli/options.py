@@ -70,7 +70,7 @@ def number(name: str, text: str) -> float:
 
 def out_folder(out: Path | None, kind: str) -> Path:
     """A default name ends in a mark of the command, by which the same command finds its unfinished run."""
-    from heatproof.report.folder import is_resumable
+    from heatproof.runs.folder import is_resumable
 
     mark = f"{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
     earlier = [out] if out else [path.with_suffix("") for path in sorted(Path("runs").glob(f"{kind}-*-{mark}.partial"))]

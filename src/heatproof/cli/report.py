@@ -15,9 +15,9 @@ def report(
     """Rebuild the page of one run folder, or compare several."""
     from jinja2 import UndefinedError
 
-    from heatproof.files import write_text
-    from heatproof.report.folder import read_run
     from heatproof.report.page import render, render_comparison
+    from heatproof.runs.folder import read_run
+    from heatproof.runtime.files import write_text
 
     records = {str(run): read_run(run) for run in runs}
     own_page = runs[0] / "report.html" if len(records) == 1 else None

@@ -13,9 +13,9 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from heatproof.report.gate import Condition, closing_reasons
 from heatproof.report.tables import Table
-from heatproof.runtime import Progress
+from heatproof.results.gate import Condition, closing_reasons
+from heatproof.runtime.progress import Progress
 
 
 @contextmanager

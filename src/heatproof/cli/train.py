@@ -21,7 +21,7 @@ def train(
     from heatproof.cli.terminal import conclude, progress_bar
     from heatproof.models.loading import load
     from heatproof.models.saving import save
-    from heatproof.report.folder import staged, workdir, write_files
+    from heatproof.runs.folder import staged, workdir, write_files
     from heatproof.training.train import run_training
 
     subject = replace(subject, model=subject.model or (subject.data and "resnet20"))

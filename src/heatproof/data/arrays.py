@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heatproof.data.imageset import Framing, ImageSet
+from heatproof.data.imageset import ImageSet
 from heatproof.data.labels import read_labels
 from heatproof.data.pixels import on_8_bit_grid, to_pixels
+from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, listing
 
 IMAGE_KEYS = ("images", "x", "data")
@@ -68,16 +69,16 @@ def labelled(data: ImageSet, labels: Any) -> ImageSet:
     return replace(data, labels=numbers, classes=names, labelled_by_name=names is not None)
 
 
-def frame(images: Tensor, framing: Framing) -> Tensor:
-    """Apply `framing`, keeping 8-bit images 8-bit so that an attacked one can be saved exactly."""
-    framed = framing.apply(images)
+def frame(images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """Apply `preprocessing`, keeping 8-bit images 8-bit so that an attacked one can be saved exactly."""
+    framed = preprocessing.apply(images)
     if framed.shape == images.shape:
         return framed
     return torch.where(on_8_bit_grid(images).view(-1, 1, 1, 1), (framed * 255).round() / 255, framed)
 
 
-def _fetcher(array: Callable[[], Any]) -> Callable[[list[int], Framing], Tensor]:
-    return lambda positions, framing: frame(to_pixels(array()[positions]), framing)
+def _fetcher(array: Callable[[], Any]) -> Callable[[list[int], Preprocessing], Tensor]:
+    return lambda positions, preprocessing: frame(to_pixels(array()[positions]), preprocessing)
 
 
 def _spool(member: IO[bytes]) -> Callable[[], np.ndarray]:

@@ -27,7 +27,9 @@ def from_dataset(source: Any) -> ImageSet:
         read, count, labels = _spooled(map(_unpack, loader))
     else:
         read, count, labels = _indexed(loader)
-    data = ImageSet(lambda at, framing: framing.apply(read(at)), torch.arange(count), source=type(dataset).__name__)
+    data = ImageSet(
+        lambda at, preprocessing: preprocessing.apply(read(at)), torch.arange(count), source=type(dataset).__name__
+    )
     data = labelled(replace(data, steady=False), labels)
     while isinstance(dataset, Subset | ConcatDataset):
         parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets

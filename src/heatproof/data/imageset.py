@@ -2,52 +2,22 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, require_counts
-from heatproof.runtime import seeded
-
-
-@dataclass(frozen=True)
-class Framing:
-    """How pictures are brought to a model's input. None leaves that side of them alone."""
-
-    size: tuple[int, int] | None = None
-    crop: float | None = None
-    """Scale to cover `size / crop` and cut out the centre. None stretches the whole picture to `size`."""
-    interpolation: str = "bilinear"
-    channels: int | None = None
-
-    def apply(self, images: Tensor) -> Tensor:
-        if self.channels == 3 and images.shape[1] == 1:
-            images = images.expand(-1, 3, -1, -1)
-        elif self.channels == 1 and images.shape[1] == 3:
-            images = torch.einsum("nchw,c->nhw", images, torch.tensor([0.299, 0.587, 0.114]))[:, None]
-        if self.size is None or tuple(images.shape[2:]) == self.size:
-            return images.contiguous()
-        scaled = self.scaled_size(*images.shape[2:])
-        images = F.interpolate(images, scaled, mode=self.interpolation, antialias=True).clamp(0, 1)
-        top, left = (round((full - kept) / 2) for full, kept in zip(scaled, self.size))
-        return images[..., top : top + self.size[0], left : left + self.size[1]].contiguous()
-
-    def scaled_size(self, height: int, width: int) -> tuple[int, int]:
-        assert self.size
-        if self.crop is None:
-            return self.size
-        scale = max(int(self.size[0] / self.crop) / height, int(self.size[1] / self.crop) / width)
-        return max(self.size[0], int(height * scale + 1e-6)), max(self.size[1], int(width * scale + 1e-6))
+from heatproof.runtime.randomness import seeded
 
 
 @dataclass(frozen=True)
 class ImageSet:
     """Images that are read on demand, so memory does not grow with their number."""
 
-    fetch: Callable[[list[int], Framing], Tensor]
+    fetch: Callable[[list[int], Preprocessing], Tensor]
     """Positions in the source to pixels."""
     positions: Tensor
     labels: Tensor | None = None
@@ -57,7 +27,7 @@ class ImageSet:
     names: list[str] | None = None
     """By position in the source."""
     source: str = "arrays"
-    framing: Framing = Framing()
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
     resizable: bool = False
     """Pictures from disk are fitted to the model; a caller's own tensors are not."""
     steady: bool = True
@@ -74,7 +44,7 @@ class ImageSet:
 
     def read(self, rows: Tensor | slice = slice(None), device: torch.device | str | None = "cpu") -> Tensor:
         """None leaves the images on the device that holds them."""
-        return self.fetch(self.positions[rows].tolist(), self.framing).to(device)
+        return self.fetch(self.positions[rows].tolist(), self.preprocessing).to(device)
 
     def batches(self, size: int, device: torch.device | str | None = "cpu") -> Iterator[tuple[Tensor, Tensor]]:
         """Yield row numbers and their images."""

@@ -14,8 +14,9 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from heatproof.data.arrays import frame, labelled
-from heatproof.data.imageset import Framing, ImageSet
+from heatproof.data.imageset import ImageSet
 from heatproof.data.pixels import to_pixels
+from heatproof.data.preprocessing import Preprocessing
 from heatproof.data.tables import read_table
 from heatproof.errors import InputError, listing
 
@@ -80,17 +81,18 @@ def _picture_files(folder: Path) -> Iterator[Path]:
 
 
 def _from_files(root: Path, names: list[str], labels: list[str] | None, source: str) -> ImageSet:
-    def fetch(positions: list[int], framing: Framing) -> Tensor:
+    def fetch(positions: list[int], preprocessing: Preprocessing) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return torch.cat(list(pool.map(lambda at: frame(decode(root / names[at]), framing), positions)))
+            return torch.cat(list(pool.map(lambda at: frame(decode(root / names[at]), preprocessing), positions)))
 
     data = ImageSet(fetch, torch.arange(len(names)), names=names, source=source, resizable=True)
     return labelled(
-        replace(data, framing=_usual_framing([root / name for name in names[:: len(names) // 64 + 1]])), labels
+        replace(data, preprocessing=_usual_preprocessing([root / name for name in names[:: len(names) // 64 + 1]])),
+        labels,
     )
 
 
-def _usual_framing(paths: list[Path]) -> Framing:
+def _usual_preprocessing(paths: list[Path]) -> Preprocessing:
     """For models that state no input size: the commonest size among the files, in colour if any of them is."""
     sizes: Counter[tuple[int, int]] = Counter()
     channels = 1
@@ -99,7 +101,7 @@ def _usual_framing(paths: list[Path]) -> Framing:
             turned = picture.getexif().get(0x0112, 1) > 4
             sizes[picture.size if turned else picture.size[::-1]] += 1
             channels = max(channels, 1 if Image.getmodebase(picture.mode) == "L" else 3)
-    return Framing(size=sizes.most_common(1)[0][0], channels=channels)
+    return Preprocessing(size=sizes.most_common(1)[0][0], channels=channels)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from heatproof.data.datasets import from_dataset
 from heatproof.data.imageset import ImageSet
 from heatproof.data.pictures import from_csv, from_folder
 from heatproof.errors import InputError, choose
-from heatproof.files import cache_folder
+from heatproof.runtime.files import cache_folder
 
 EXAMPLE = Path(__file__).parents[1] / "example"
 STANDARD_SETS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}

@@ -38,7 +38,7 @@ class MoveAnyMap(Objective):
         if progress < AdaptiveLoss.WARM_UP:
             closeness = anticorrelation_loss(found, self.reference)
         else:
-            closeness = -mse(to_maps(F.leaky_relu(found.evidence, 0.1), found.size), self.reference)
+            closeness = -mse(to_maps(F.leaky_relu(found.attributions, 0.1), found.size), self.reference)
         return Outcome(closeness + RIVAL_PULL * self.is_rival * margin(found.logits, self.classes).relu() / self.scale)
 
 

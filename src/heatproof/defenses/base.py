@@ -145,5 +145,5 @@ class Batch:
                 found = setup.explainer(setup.model, images, torch.cat(self.classes) if self.classes else None, True)
             else:
                 found = Explained(setup.model(images), images.new_empty(len(images), 0, 0), size)
-        pairs = zip(found.logits.split(sizes), found.evidence.split(sizes))
-        return [Explained(logits, evidence, size) for logits, evidence in pairs]
+        pairs = zip(found.logits.split(sizes), found.attributions.split(sizes))
+        return [Explained(logits, attributions, size) for logits, attributions in pairs]

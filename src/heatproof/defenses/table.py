@@ -7,7 +7,7 @@ from heatproof.defenses import adversarial, anchor, regularisers
 from heatproof.defenses.adversaries import against_goal, against_label, against_own_prediction
 from heatproof.defenses.base import Defense, Recipe, Weights
 from heatproof.errors import InputError, choose
-from heatproof.plugins import import_object
+from heatproof.runtime.plugins import import_object
 from heatproof.training.schedule import Schedule
 
 DEFAULT_DEFENSE = "anchor"

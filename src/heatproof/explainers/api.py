@@ -14,13 +14,13 @@ from heatproof.data.labels import read_labels
 from heatproof.errors import InputError
 from heatproof.explainers.base import Explained, Explainer
 from heatproof.explainers.perturbation import lime, rise
-from heatproof.explainers.table import Method, get_explainer
-from heatproof.inputs import Device, Inputs, Model, prepare
+from heatproof.explainers.table import ExplainerLike, get_explainer
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
-from heatproof.models.fast import frozen_copy, has_batch_norm
-from heatproof.models.kernels import Purpose, can_speed_up
-from heatproof.runtime import isolated
+from heatproof.models.inputs import Device, Inputs, Model, prepare
+from heatproof.runtime.state import isolated
+from heatproof.speedups.copies import frozen_copy, has_batch_norm
+from heatproof.speedups.kernels import Purpose, can_speed_up
 
 FEWEST_PASSES, FEWEST_PIXELS, FEWEST_SAMPLED_PIXELS = 16, 500_000, 250_000
 """The work past which building and checking a faster copy saves time. Samples gain more from it than maps do."""
@@ -31,7 +31,7 @@ CACHED_PIXELS_PER_THREAD = 2**14
 def explain(
     model: Model,
     images: Any,
-    method: Method = "gradcam",
+    method: ExplainerLike = "gradcam",
     classes: Any = None,
     *,
     device: Device = None,

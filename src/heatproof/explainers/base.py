@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from heatproof.models.classifier import Classifier
-from heatproof.runtime import in_halves
+from heatproof.runtime.devices import in_halves
 
 PIXELS_PER_PASS = 2**17
 
@@ -19,20 +19,20 @@ PIXELS_PER_PASS = 2**17
 @dataclass
 class Explained:
     logits: Tensor
-    evidence: Tensor
+    attributions: Tensor
     """N×h×w, signed and at the explainer's own resolution."""
     size: tuple[int, ...]
 
     @cached_property
     def maps(self) -> Tensor:
-        return to_maps(self.evidence.relu(), self.size)
+        return to_maps(self.attributions.relu(), self.size)
 
 
 @dataclass(frozen=True)
 class Explainer:
     name: str
     compute: Callable[..., tuple[Tensor, Tensor]]
-    """(model, images, classes or None, differentiable, **options) to logits and evidence."""
+    """(model, images, classes or None, differentiable, **options) to logits and attributions."""
     kind: Literal["cam", "gradient", "perturbation", "custom"]
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -46,24 +46,24 @@ class Explainer:
         """Explain `classes`, or else the predictions."""
         if differentiable:
             with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
-                logits, evidence = self.compute(model, images, classes, True, **self.options)
+                logits, attributions = self.compute(model, images, classes, True, **self.options)
         else:
 
             def plainly(rows: slice) -> list[Tensor]:
                 wanted = None if classes is None else classes[rows]
                 return [part.detach() for part in self.compute(model, images[rows], wanted, False, **self.options)]
 
-            logits, evidence = map(torch.cat, zip(*in_halves(plainly, len(images))))
-        return Explained(logits, evidence, tuple(images.shape[2:]))
+            logits, attributions = map(torch.cat, zip(*in_halves(plainly, len(images))))
+        return Explained(logits, attributions, tuple(images.shape[2:]))
 
 
 def explained_classes(logits: Tensor, classes: Tensor | None) -> Tensor:
     return logits.argmax(1) if classes is None else classes
 
 
-def to_maps(evidence: Tensor, size: tuple[int, ...]) -> Tensor:
+def to_maps(attributions: Tensor, size: tuple[int, ...]) -> Tensor:
     """Upsample, and scale each map to [0, 1]. A map without contrast becomes all zeros: blank."""
-    maps = resize(evidence, size)
+    maps = resize(attributions, size)
     low, high = maps.amin((1, 2), keepdim=True), maps.amax((1, 2), keepdim=True)
     contrast = high - low
     visible = contrast > 1e-6 * high.abs() + 1e-30
@@ -84,12 +84,14 @@ def _upsampling(old: int, new: int, dtype: torch.dtype, device: torch.device) ->
     return F.interpolate(torch.eye(old, dtype=dtype, device=device)[None], new, mode="linear")[0]
 
 
-def with_sharper_gradient(evidence: Tensor, size: tuple[int, ...]) -> Tensor:
+def with_sharper_gradient(attributions: Tensor, size: tuple[int, ...]) -> Tensor:
     """The same values. Upsampling blurs the gradient by a coarse grid, so that fine detail would be fitted last."""
-    if evidence.shape[1:] == size:
-        return evidence
-    rows, columns = (_sharpening(*sides, evidence.dtype, evidence.device) for sides in zip(evidence.shape[1:], size))
-    return evidence.detach() + rows @ (evidence - evidence.detach()) @ columns
+    if attributions.shape[1:] == size:
+        return attributions
+    rows, columns = (
+        _sharpening(*sides, attributions.dtype, attributions.device) for sides in zip(attributions.shape[1:], size)
+    )
+    return attributions.detach() + rows @ (attributions - attributions.detach()) @ columns
 
 
 @cache

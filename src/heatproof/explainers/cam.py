@@ -30,9 +30,9 @@ def cam(name: str, weigh: Callable[[Tensor, Tensor], Tensor]) -> Explainer:
     def compute(
         model: Classifier, images: Tensor, classes: Tensor | None, differentiable: bool
     ) -> tuple[Tensor, Tensor]:
-        tap = model.tap(images, differentiable)
-        gradient = tap.gradient(explained_classes(tap.logits, classes))
+        passed = model.layer_pass(images, differentiable)
+        gradient = passed.gradient(explained_classes(passed.logits, classes))
         with torch.set_grad_enabled(differentiable):
-            return tap.logits, (weigh(tap.activations, gradient) * tap.activations).sum(1)
+            return passed.logits, (weigh(passed.activations, gradient) * passed.activations).sum(1)
 
     return Explainer(name, compute, "cam")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from heatproof.explainers.base import copies_per_pass, explained_classes
 from heatproof.models.classifier import Classifier, class_gradient
-from heatproof.runtime import seeded
+from heatproof.runtime.randomness import seeded
 
 Result = tuple[Tensor, Tensor]
 

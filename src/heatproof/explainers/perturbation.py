@@ -10,7 +10,7 @@ from torch import Tensor
 from heatproof.data.pixels import blur
 from heatproof.explainers.base import copies_per_pass, explained_classes, resize
 from heatproof.models.classifier import Classifier
-from heatproof.runtime import seeded
+from heatproof.runtime.randomness import seeded
 
 Scorer = Callable[[Tensor], Tensor]
 """Images to logits. `rise` and `lime` need no more of a model than this.
@@ -43,8 +43,8 @@ def rise(
         weighted += torch.einsum("mn,mhw->nhw", scores, masks)
         coverage += masks.sum(0)
         total += scores.sum(0)
-    evidence = weighted - total[:, None, None] / samples * coverage
-    return logits, evidence - evidence.amin((1, 2), keepdim=True)
+    attributions = weighted - total[:, None, None] / samples * coverage
+    return logits, attributions - attributions.amin((1, 2), keepdim=True)
 
 
 @torch.no_grad()

@@ -11,9 +11,9 @@ from heatproof.errors import InputError, choose, require_counts, require_positiv
 from heatproof.explainers import cam, gradients, perturbation
 from heatproof.explainers.base import Explainer, explained_classes
 from heatproof.models.classifier import Classifier, at_least_float32
-from heatproof.plugins import import_object
+from heatproof.runtime.plugins import import_object
 
-Method = str | Explainer | Callable[[Classifier, Tensor, Tensor], Tensor]
+ExplainerLike = str | Explainer | Callable[[Classifier, Tensor, Tensor], Tensor]
 
 EXPLAINERS = {
     explainer.name: explainer
@@ -32,7 +32,7 @@ EXPLAINERS = {
 }
 
 
-def get_explainer(method: Method, **options: Any) -> Explainer:
+def get_explainer(method: ExplainerLike, **options: Any) -> Explainer:
     if isinstance(method, str):
         method = import_object(method) if ":" in method else choose("explainer", method, EXPLAINERS)
     explainer = method if isinstance(method, Explainer) else _custom(method)
@@ -51,10 +51,10 @@ def is_differentiable(explainer: Explainer, model: Classifier, images: Tensor) -
         return explainer.kind != "perturbation"
     images = images[:1].clone().requires_grad_()
     try:
-        evidence = explainer(model, images, differentiable=True).evidence
+        attributions = explainer(model, images, differentiable=True).attributions
         # A map that is differentiable only in the pixels, as gradient × input without its graph, does not count.
         weights = [weight for weight in model.parameters() if weight.requires_grad]
-        by_images, *by_weights = torch.autograd.grad(evidence.sum(), [images, *weights], allow_unused=True)
+        by_images, *by_weights = torch.autograd.grad(attributions.sum(), [images, *weights], allow_unused=True)
     except (RuntimeError, InputError):  # it detaches, or goes through NumPy
         return False
     return by_images is not None and (not weights or any(each is not None for each in by_weights))

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from heatproof.data.imageset import Framing, ImageSet
+from heatproof.data.imageset import ImageSet
+from heatproof.data.preprocessing import Preprocessing
 from heatproof.explainers.base import to_maps
 from heatproof.explainers.perturbation import lime, rise
 from heatproof.extraction.oracle import Oracle
 from heatproof.extraction.victim import Answers
-from heatproof.runtime import seeded
+from heatproof.runtime.randomness import seeded
 
 LARGEST_SIDE = 64
 """Substitutes see larger images scaled down to this."""
@@ -86,10 +87,10 @@ class Adversary:
             assert scores is not None
             return scores.clamp_min(1e-30).log()
 
-        logits, evidence = MAP_BUILDERS[str(self.map_builder)](scorer, images, self.queries_per_image)
-        return Answers(logits.argmax(1), logits.softmax(1), to_maps(evidence.relu(), tuple(images.shape[2:])))
+        logits, attributions = MAP_BUILDERS[str(self.map_builder)](scorer, images, self.queries_per_image)
+        return Answers(logits.argmax(1), logits.softmax(1), to_maps(attributions.relu(), tuple(images.shape[2:])))
 
 
 def shrunk(images: Tensor) -> Tensor:
     scale = min(1, LARGEST_SIDE / max(images.shape[2:]))
-    return Framing((max(1, round(images.shape[2] * scale)), max(1, round(images.shape[3] * scale)))).apply(images)
+    return Preprocessing((max(1, round(images.shape[2] * scale)), max(1, round(images.shape[3] * scale)))).apply(images)

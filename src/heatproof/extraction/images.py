@@ -6,7 +6,7 @@ import torch
 
 from heatproof.data.imageset import ImageSet
 from heatproof.errors import InputError
-from heatproof.runtime import seeded
+from heatproof.runtime.randomness import seeded
 
 MOST_EXAMINED, DEFAULT_QUERIES = 2000, 8000
 FEWEST_IMAGES = 8

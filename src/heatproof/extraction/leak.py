@@ -14,7 +14,7 @@ import torch
 
 from heatproof.arguments import checked
 from heatproof.errors import InputError, choose, require_counts, require_positive
-from heatproof.explainers.table import Method, get_explainer
+from heatproof.explainers.table import ExplainerLike, get_explainer
 from heatproof.extraction import analysis
 from heatproof.extraction.adversary import MAP_BUILDERS, QUERY_BATCH, shrunk
 from heatproof.extraction.countermeasures import DEFAULT_SETTINGS
@@ -22,12 +22,14 @@ from heatproof.extraction.images import FEWEST_IMAGES
 from heatproof.extraction.methods import METHODS
 from heatproof.extraction.record import leak_record
 from heatproof.extraction.scene import Scene, Terms, set_scene
-from heatproof.extraction.store import Store
 from heatproof.extraction.teaching import Training
 from heatproof.extraction.trials import Bench
-from heatproof.inputs import Device
-from heatproof.records import Record
-from heatproof.runtime import Progress, isolated, machine_facts, silent
+from heatproof.models.inputs import Device
+from heatproof.results.record import Record
+from heatproof.runtime.devices import machine_facts
+from heatproof.runtime.progress import Progress, silent
+from heatproof.runtime.state import isolated
+from heatproof.systems.answers import Store
 
 ANSWERS_FILE = "answers.sqlite"
 
@@ -40,7 +42,7 @@ def leak(
     methods: Sequence[str] | str = "joint",
     *,
     evaluation: Any = None,
-    explainer: Method | None = "gradcam",
+    explainer: ExplainerLike | None = "gradcam",
     explainer_samples: int | None = None,
     scores: bool = False,
     poison_scores: bool = False,
@@ -93,7 +95,12 @@ def leak(
 
 
 def _terms(
-    explainer: Method | None, samples: int | None, scores: bool, poison: bool, builder: str | None, per_image: int
+    explainer: ExplainerLike | None,
+    samples: int | None,
+    scores: bool,
+    poison: bool,
+    builder: str | None,
+    per_image: int,
 ) -> Terms:
     if builder:
         choose("way to build maps", builder, MAP_BUILDERS)

@@ -63,13 +63,13 @@ def milli(lessons: Lessons, how: Training) -> Substitute:
         if how.explainer == "gradient":
             with SmoothReLUs(10):
                 logits, slope = input_gradient(network, images, labels, True)
-            evidence = slope.abs().sum(1)
+            attributions = slope.abs().sum(1)
         else:
             dense = network.dense(images)
-            logits, evidence = dense.mean((2, 3)), of_class(dense, labels).relu()
+            logits, attributions = dense.mean((2, 3)), of_class(dense, labels).relu()
         terms = {"answer": answer_loss(logits, batch)}
         if batch.maps is not None:
-            terms["map"] = MILLI_MAP_WEIGHT * mse(to_maps(evidence, batch.maps.shape[1:]), batch.maps).mean()
+            terms["map"] = MILLI_MAP_WEIGHT * mse(to_maps(attributions, batch.maps.shape[1:]), batch.maps).mean()
         return terms
 
     how.fit(network, lessons, losses, PAPER_SCHEDULE, how.epochs)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from heatproof.models.architectures import conv_unit
-from heatproof.runtime import has_fast_bfloat16
+from heatproof.runtime.devices import has_fast_bfloat16
 
 WIDTH, DEEP_WIDTH = 64, 96
 

@@ -12,7 +12,7 @@ from heatproof.extraction.adversary import shrunk
 from heatproof.extraction.checks import leak_checks
 from heatproof.extraction.scene import Scene
 from heatproof.extraction.verdict import recommend, verdict
-from heatproof.records import Record
+from heatproof.results.record import Record
 
 FIGURE_PATHS = ["leak.gain", "leak.agreement", "leak.control_agreement", "leak.queries_saved"]
 GALLERY_IMAGES = 8

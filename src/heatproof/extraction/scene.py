@@ -21,11 +21,11 @@ from heatproof.extraction.adversary import QUERY_BATCH, Adversary
 from heatproof.extraction.countermeasures import map_treatment, poisoned
 from heatproof.extraction.images import divide
 from heatproof.extraction.oracle import Oracle, Policy
-from heatproof.extraction.store import Store
 from heatproof.extraction.victim import Answers, Victim, local_service
-from heatproof.inputs import Device, first_images, prepare
 from heatproof.models.classifier import Classifier
-from heatproof.runtime import pick_device
+from heatproof.models.inputs import Device, first_images, prepare
+from heatproof.runtime.devices import pick_device
+from heatproof.systems.answers import Store
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def set_scene(
         name = getattr(victim, "__qualname__", type(victim).__name__)
         data = open_data(images)
         first_images(data)
-        exam = None if evaluation is None else replace(open_data(evaluation), framing=data.framing)
+        exam = None if evaluation is None else replace(open_data(evaluation), preprocessing=data.preprocessing)
         remote = Victim(victim, f"service {_identity(victim)}", store, QUERY_BATCH)
         about = {"model": name, "data": data.source}
         return Scene(

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from heatproof.extraction.adversary import Adversary, Lessons
 from heatproof.extraction.methods import METHODS, PRETRAINED, examine
-from heatproof.extraction.store import Store
 from heatproof.extraction.teaching import Training
-from heatproof.runtime import isolated
+from heatproof.runtime.state import isolated
+from heatproof.systems.answers import Store
 
 Arm = Literal["real", "shuffled", "none"]
 

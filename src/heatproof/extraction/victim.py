@@ -12,8 +12,8 @@ from heatproof.data.imageset import image_digests
 from heatproof.data.pixels import as_tensor
 from heatproof.errors import InputError
 from heatproof.explainers.base import Explainer, resize
-from heatproof.extraction.store import Arrays, Store
 from heatproof.models.classifier import Classifier
+from heatproof.systems.answers import Arrays, Store
 
 Service = Callable[[Tensor], Any]
 """N×C×H×W pixels to labels (N) or scores (N×K), alone or in a pair with N×H×W maps."""

@@ -8,9 +8,10 @@ from heatproof.auditing.verdict import verdict
 from heatproof.data.imageset import ImageSet
 from heatproof.errors import InputError, require_counts, require_positive
 from heatproof.hardening.harden import fine_tune
-from heatproof.inputs import Model, prepare
-from heatproof.records import Record
-from heatproof.runtime import Progress, isolated, silent
+from heatproof.models.inputs import Model, prepare
+from heatproof.results.record import Record
+from heatproof.runtime.progress import Progress, silent
+from heatproof.runtime.state import isolated
 from heatproof.training.classifiers import Trained
 
 SHARED_WITH_AUDIT = ("explainer", "target", "eps", "seed", "device")

@@ -16,12 +16,14 @@ from heatproof.defenses.base import Batch, Defense, Recipe, Setup
 from heatproof.defenses.table import DEFAULT_DEFENSE, DEFENSES, get_defense
 from heatproof.errors import InputError, choose, require_counts, require_positive
 from heatproof.explainers.base import Explainer
-from heatproof.explainers.table import Method, get_explainer, is_differentiable
-from heatproof.inputs import Device, Inputs, Model, prepare
+from heatproof.explainers.table import ExplainerLike, get_explainer, is_differentiable
 from heatproof.models.classifier import Classifier
-from heatproof.models.fast import Tuned, following_copy, frozen_copy, trainable_copy
-from heatproof.records import Record
-from heatproof.runtime import Progress, isolated, machine_facts, silent
+from heatproof.models.inputs import Device, Inputs, Model, prepare
+from heatproof.results.record import Record
+from heatproof.runtime.devices import machine_facts
+from heatproof.runtime.progress import Progress, silent
+from heatproof.runtime.state import isolated
+from heatproof.speedups.copies import Tuned, following_copy, frozen_copy, trainable_copy
 from heatproof.training.augment import SHIFT, may_mirror, shift_and_mirror
 from heatproof.training.classifiers import Trained, fit_classifier, within_memory
 from heatproof.training.evaluate import predict
@@ -49,7 +51,7 @@ def fine_tune(
     *,
     recipe: str = "auto",
     goal: str = "dual-untargeted",
-    explainer: Method = "gradcam",
+    explainer: ExplainerLike = "gradcam",
     target: Any = "square",
     eps: float = 8 / 255,
     epochs: float | None = None,

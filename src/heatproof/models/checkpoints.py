@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from heatproof.errors import InputError, listing
 
-Weights = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 NUMPY_NUMBERS: list[Any] = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "fdil")]
 """Training scripts store their best score beside the weights."""
 
 
-def read_weights(path: Path) -> Weights:
+def read_weights(path: Path) -> StateDict:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist.")
     stored: Any
@@ -43,7 +43,7 @@ def read_weights(path: Path) -> Weights:
     return dict(stored)
 
 
-def load_weights(module: nn.Module, weights: Weights, origin: Path) -> None:
+def load_weights(module: nn.Module, weights: StateDict, origin: Path) -> None:
     wanted = module.state_dict()
     if weights.keys() != wanted.keys():
         names = {_bare(name): name for name in wanted}

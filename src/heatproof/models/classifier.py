@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from heatproof.data.imageset import Framing
+from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, unknown
 from heatproof.models.borrowing import in_mode, turn, watching
 from heatproof.models.layers import Layer, find_layer
@@ -21,7 +21,7 @@ Statistic = float | Sequence[float] | Tensor | None
 
 
 @dataclass
-class Tap:
+class LayerPass:
     """One forward pass, with the explained layer exposed."""
 
     logits: Tensor
@@ -47,7 +47,7 @@ class Classifier(nn.Module):
         layer: str | nn.Module | None = None,
         *,
         classes: Sequence[str] | Mapping | None = None,
-        framing: Framing | None = None,
+        preprocessing: Preprocessing | None = None,
         architecture: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class Classifier(nn.Module):
         self.module: nn.Module = getattr(module, "_orig_mod", module)
         self.layer = _layer_name(self.module, layer)
         self.classes = None if classes is None else _class_names(classes) or None
-        self.framing = framing or Framing()
+        self.preprocessing = preprocessing or Preprocessing()
         self.architecture = architecture
         """How to build the module again, if it was loaded by name."""
         with torch.inference_mode(False):
@@ -80,7 +80,7 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self._run(images)
 
-    def tap(self, images: Tensor, differentiable: bool = False) -> Tap:
+    def layer_pass(self, images: Tensor, differentiable: bool = False) -> LayerPass:
         layer = self.explained_layer(images)
         outputs = []
 
@@ -99,7 +99,7 @@ class Classifier(nn.Module):
         def gradient(classes: Tensor) -> Tensor:
             return at_least_float32(layer.as_grid(class_gradient(logits, classes, outputs[-1], differentiable)))
 
-        return Tap(logits, at_least_float32(layer.as_grid(outputs[-1])), gradient)
+        return LayerPass(logits, at_least_float32(layer.as_grid(outputs[-1])), gradient)
 
     def explained_layer(self, images: Tensor) -> Layer:
         key = tuple(images.shape[1:])
@@ -159,7 +159,12 @@ class Classifier(nn.Module):
         return two_sided(at_least_float32(scores))
 
     def _standardise(self, images: Tensor) -> Tensor:
-        return ((images - self.mean) / self.std).to(self._weight.dtype)
+        inputs = (images - self.mean) / self.std
+        return (inputs.flip(1) if self.preprocessing.bgr else inputs).to(self._input_dtype)
+
+    @property
+    def _input_dtype(self) -> torch.dtype:
+        return self._weight.dtype
 
 
 def as_classifier(model: nn.Module) -> Classifier:

@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import nn
 
-from heatproof.data.imageset import Framing
+from heatproof.data.preprocessing import Preprocessing
 from heatproof.data.sources import EXAMPLE
 from heatproof.errors import InputError, require_counts
 from heatproof.models.architectures import is_built_in
-from heatproof.models.checkpoints import Weights, load_weights, read_weights
+from heatproof.models.checkpoints import StateDict, load_weights, read_weights
 from heatproof.models.classifier import Classifier, Statistic, as_classifier
 from heatproof.models.saving import read_description, stored_architecture
 from heatproof.models.zoo import HUBS, build
-from heatproof.runtime import isolated
+from heatproof.runtime.state import isolated
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin")
 
@@ -63,25 +63,27 @@ def load(
 
 def adjusted(model: Classifier, size: tuple[int, int] | None = None, **changes: Any) -> Classifier:
     """The same module with other settings. None keeps a setting."""
-    settings = {name: getattr(model, name) for name in ("mean", "std", "layer", "classes", "framing", "architecture")}
+    settings = {
+        name: getattr(model, name) for name in ("mean", "std", "layer", "classes", "preprocessing", "architecture")
+    }
     settings |= {name: value for name, value in changes.items() if value is not None}
     if size:
         require_counts(size=min(size))
-        settings["framing"] = replace(settings["framing"], size=tuple(size))
+        settings["preprocessing"] = replace(settings["preprocessing"], size=tuple(size))
     return Classifier(model.module, **settings)
 
 
-def _named(name: str, state: Weights | None) -> Classifier:
+def _named(name: str, state: StateDict | None) -> Classifier:
     architecture: dict[str, Any] = {"name": name}
     if state and (is_built_in(name) or name.partition(":")[0] in HUBS):
         architecture |= _head_and_stem(state, is_built_in(name))
     model = build(architecture, pretrained=not state)
     if name.startswith("resnet") and architecture.get("channels") == 3:
-        model.framing = Framing((32, 32))
+        model.preprocessing = Preprocessing((32, 32))
     return model
 
 
-def _head_and_stem(state: Weights, with_channels: bool) -> dict[str, int]:
+def _head_and_stem(state: StateDict, with_channels: bool) -> dict[str, int]:
     """A fine-tuned checkpoint has its own number of classes."""
     matrices = {name: tensor for name, tensor in state.items() if tensor.ndim >= 2}
     heads = [name for name in matrices if any(part in name.split(".") for part in _HEAD_NAMES) and "blocks" not in name]
@@ -100,10 +102,12 @@ def _head_order(name: str) -> tuple[bool, str]:
 
 
 def _described(model: Classifier, description: dict[str, Any]) -> Classifier:
-    framing = description["framing"]
+    preprocessing = description["framing"]
     settings = {name: description[name] for name in ("mean", "std", "layer", "classes")}
     return adjusted(
-        model, framing=Framing(**framing | {"size": framing["size"] and tuple(framing["size"])}), **settings
+        model,
+        preprocessing=Preprocessing(**preprocessing | {"size": preprocessing["size"] and tuple(preprocessing["size"])}),
+        **settings,
     )
 
 

@@ -13,10 +13,10 @@ import safetensors.torch
 from torch import nn
 
 from heatproof.errors import InputError
-from heatproof.files import cache_folder, replacing, write_text
 from heatproof.models.classifier import as_classifier
 from heatproof.models.zoo import runs_user_code
-from heatproof.records import FORMAT
+from heatproof.results.record import FORMAT
+from heatproof.runtime.files import cache_folder, replacing, write_text
 
 
 def save(model: nn.Module, path: str | os.PathLike) -> None:
@@ -31,7 +31,7 @@ def save(model: nn.Module, path: str | os.PathLike) -> None:
         "std": model.std.flatten().tolist(),
         "layer": model.layer,
         "classes": model.classes,
-        "framing": asdict(model.framing),
+        "framing": asdict(model.preprocessing),
     }
     weights = {name: tensor.cpu().contiguous().clone() for name, tensor in model.module.state_dict().items()}
     with replacing(Path(path)) as scratch:

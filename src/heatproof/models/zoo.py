@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from heatproof.data.imageset import Framing
+from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError
 from heatproof.models.architectures import built_in, is_built_in
 from heatproof.models.classifier import Classifier, as_classifier
-from heatproof.plugins import absolute, import_object
+from heatproof.runtime.plugins import absolute, import_object
 
 
 def build(architecture: dict[str, Any], pretrained: bool) -> Classifier:
@@ -57,9 +57,9 @@ def _timm(name: str, architecture: dict[str, Any], pretrained: bool) -> Classifi
         classes = timm.data.ImageNetInfo(subset).label_descriptions()
     channels, height, width = config["input_size"]
     crop = None if config["crop_mode"] == "squash" else min(config["crop_pct"], 1.0)
-    framing = Framing((height, width), crop, _interpolation(config["interpolation"]), channels)
+    preprocessing = Preprocessing((height, width), crop, _interpolation(config["interpolation"]), channels)
     classes = classes if classes and len(classes) == module.num_classes else None
-    return Classifier(module, config["mean"], config["std"], classes=classes, framing=framing)
+    return Classifier(module, config["mean"], config["std"], classes=classes, preprocessing=preprocessing)
 
 
 def _torchvision(name: str, architecture: dict[str, Any], pretrained: bool) -> Classifier:
@@ -70,9 +70,11 @@ def _torchvision(name: str, architecture: dict[str, Any], pretrained: bool) -> C
     module = models.get_model(name, weights=weights) if pretrained else models.get_model(name, num_classes=count)
     preset = weights.transforms()
     size = preset.crop_size[0]
-    framing = Framing((size, size), size / preset.resize_size[0], _interpolation(preset.interpolation.value), 3)
+    preprocessing = Preprocessing(
+        (size, size), size / preset.resize_size[0], _interpolation(preset.interpolation.value), 3
+    )
     classes = weights.meta["categories"] if count == 1000 else None
-    return Classifier(module, preset.mean, preset.std, classes=classes, framing=framing)
+    return Classifier(module, preset.mean, preset.std, classes=classes, preprocessing=preprocessing)
 
 
 def _hugging_face(name: str, architecture: dict[str, Any], pretrained: bool) -> Classifier:
@@ -101,20 +103,20 @@ def _hugging_face(name: str, architecture: dict[str, Any], pretrained: bool) -> 
         mean,
         std,
         classes=classes if len(classes) > 1 and classes[0] != "LABEL_0" else None,
-        framing=_processor_framing(processor),
+        preprocessing=_processor_preprocessing(processor),
         architecture={"config": json.loads(module.config.to_json_string(use_diff=False)) | {"_name_or_path": ""}},
     )
 
 
-def _processor_framing(processor: dict[str, Any]) -> Framing:
+def _processor_preprocessing(processor: dict[str, Any]) -> Preprocessing:
     size, interpolation = processor["size"], "bicubic" if processor.get("resample") == 3 else "bilinear"
     edge = size.get("shortest_edge")
     if processor.get("do_center_crop"):
         cropped = processor["crop_size"]["height"], processor["crop_size"]["width"]
-        return Framing(cropped, min(cropped[0] / (edge or size["height"]), 1.0), interpolation)
+        return Preprocessing(cropped, min(cropped[0] / (edge or size["height"]), 1.0), interpolation)
     if edge:
-        return Framing((edge, edge), processor.get("crop_pct") or 1.0, interpolation)
-    return Framing((size["height"], size["width"]), None, interpolation)
+        return Preprocessing((edge, edge), processor.get("crop_pct") or 1.0, interpolation)
+    return Preprocessing((size["height"], size["width"]), None, interpolation)
 
 
 def _interpolation(name: str) -> str:

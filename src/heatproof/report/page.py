@@ -6,8 +6,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from heatproof.attacks.goals import GOALS
 from heatproof.errors import InputError
-from heatproof.records import Record
 from heatproof.report import charts, pictures, study, tables
+from heatproof.results.record import Record
 
 
 def render(record: Record) -> str:

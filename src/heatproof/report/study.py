@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from heatproof.files import write_text
-from heatproof.report.csv import write_csv
 from heatproof.report.tables import Cell, Table, label, number
+from heatproof.runs.csv import write_csv
+from heatproof.runtime.files import write_text
 
 PLACES = {
     "audit": ["model", "goal", "defense", "trained_goal", "trained_target", "explainer", "target", "strategy"],

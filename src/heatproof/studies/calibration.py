@@ -14,12 +14,12 @@ from heatproof.data.pixels import thumbnails
 from heatproof.data.tables import read_table, read_text
 from heatproof.errors import InputError, listing
 from heatproof.explainers.base import resize
-from heatproof.files import write_text
-from heatproof.inputs import Inputs
 from heatproof.metrics.maps import mse
-from heatproof.report.csv import write_csv
+from heatproof.models.inputs import Inputs
 from heatproof.report.pictures import as_picture, coloured
-from heatproof.runtime import Progress
+from heatproof.runs.csv import write_csv
+from heatproof.runtime.files import write_text
+from heatproof.runtime.progress import Progress
 
 STRENGTHS = (1, 2, 4, 8, 16, 32)
 """ε × 255. A range of them gives maps on both sides of any threshold."""

@@ -17,9 +17,10 @@ from heatproof.attacks.api import BATCHES_PER_CAMPAIGN, build_arena
 from heatproof.auditing.audit import Plan, Runner, run_plan
 from heatproof.auditing.tally import Tally
 from heatproof.errors import InputError
-from heatproof.inputs import prepare, ready
-from heatproof.plugins import USER_MODULE_PREFIX
-from heatproof.runtime import Progress, isolated, silent
+from heatproof.models.inputs import prepare, ready
+from heatproof.runtime.plugins import USER_MODULE_PREFIX
+from heatproof.runtime.progress import Progress, silent
+from heatproof.runtime.state import isolated
 from heatproof.studies.jobs import Job
 from heatproof.studies.store import JobStore
 from heatproof.studies.work import run_job

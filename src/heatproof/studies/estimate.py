@@ -9,10 +9,11 @@ from heatproof.data.sources import STANDARD_SETS, open_data
 from heatproof.defenses.table import get_defense
 from heatproof.extraction.joint import JOINT_SCHEDULE
 from heatproof.extraction.teaching import PAPER_SCHEDULE
-from heatproof.models.fast import frozen_copy
 from heatproof.models.loading import load
 from heatproof.models.zoo import build
-from heatproof.runtime import isolated, pick_device
+from heatproof.runtime.devices import pick_device
+from heatproof.runtime.state import isolated
+from heatproof.speedups.copies import frozen_copy
 from heatproof.studies.jobs import Job
 from heatproof.studies.spec import Model
 from heatproof.studies.work import overrides
@@ -66,10 +67,10 @@ def _measure(spec: Model, device: str) -> tuple[int, float]:
             if fresh
             else load(spec.model, spec.weights, **overrides(spec))
         )
-        size = spec.size or model.framing.size or shape[1:]
+        size = spec.size or model.preprocessing.size or shape[1:]
         batch = max(2, 2**15 // (size[0] * size[1]))
         images = torch.rand(
-            batch, model.framing.channels or max(len(model.mean), shape[0]), *size, device=pick_device(device)
+            batch, model.preprocessing.channels or max(len(model.mean), shape[0]), *size, device=pick_device(device)
         )
         fast = frozen_copy(model.to(images.device), images)
         for _ in range(2):

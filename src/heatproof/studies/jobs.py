@@ -15,7 +15,7 @@ from heatproof.defenses.table import get_defense
 from heatproof.errors import InputError
 from heatproof.extraction.methods import METHODS
 from heatproof.models.zoo import runs_user_code
-from heatproof.plugins import source_file
+from heatproof.runtime.plugins import source_file
 from heatproof.studies.spec import Defense, Model, Study
 
 VERSIONS = {"train": 1, "search-defense": 3, "harden": 2, "search-attack": 2, "audit": 3, "leak": 2}

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import torch
 
-from heatproof.runtime import pick_device
+from heatproof.runtime.devices import pick_device
 from heatproof.studies.jobs import Job
 from heatproof.studies.store import JobStore
 from heatproof.studies.work import run_job

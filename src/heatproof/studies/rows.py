@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from heatproof.records import Record
-from heatproof.report.folder import read_run
+from heatproof.results.record import Record
+from heatproof.runs.folder import read_run
 from heatproof.studies.jobs import Job
 from heatproof.studies.store import JobStore
 

@@ -12,11 +12,11 @@ from filelock import FileLock
 
 from heatproof.arguments import checked
 from heatproof.errors import InputError, require_counts
-from heatproof.inputs import Device
-from heatproof.records import Record
-from heatproof.report.folder import write_files
+from heatproof.models.inputs import Device
 from heatproof.report.study import write_tables
-from heatproof.runtime import Progress, silent
+from heatproof.results.record import Record
+from heatproof.runs.folder import write_files
+from heatproof.runtime.progress import Progress, silent
 from heatproof.studies.cluster import RayExecutor
 from heatproof.studies.jobs import Job, expand
 from heatproof.studies.local import Executor, LocalExecutor

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from heatproof.files import write_text
+from heatproof.runtime.files import write_text
 
 MANIFEST = "manifest.json"
 

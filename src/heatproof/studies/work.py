@@ -16,9 +16,9 @@ from heatproof.hardening.harden import fine_tune
 from heatproof.models.classifier import Classifier
 from heatproof.models.loading import load
 from heatproof.models.saving import save
-from heatproof.records import Record
-from heatproof.report.folder import write_data
-from heatproof.runtime import pick_device
+from heatproof.results.record import Record
+from heatproof.runs.folder import write_data
+from heatproof.runtime.devices import pick_device
 from heatproof.studies import searches
 from heatproof.studies.jobs import Job, data_source
 from heatproof.studies.spec import Model

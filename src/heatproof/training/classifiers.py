@@ -11,12 +11,13 @@ from torch import Tensor
 
 from heatproof.data.imageset import ImageSet
 from heatproof.errors import InputError
-from heatproof.inputs import Inputs
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
+from heatproof.models.inputs import Inputs
 from heatproof.models.saving import save
-from heatproof.records import Record
-from heatproof.runtime import Progress, send
+from heatproof.results.record import Record
+from heatproof.runtime.devices import send
+from heatproof.runtime.progress import Progress
 from heatproof.training.evaluate import accuracy
 from heatproof.training.fit import Checkpoint, Diverged, Log, fit
 from heatproof.training.schedule import Schedule

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from heatproof.errors import InputError
-from heatproof.files import replacing
-from heatproof.graphs import RecordedStep, own_stream
-from heatproof.runtime import Progress, reseed, seeded, send, silent
+from heatproof.runtime.devices import send
+from heatproof.runtime.files import replacing
+from heatproof.runtime.progress import Progress, silent
+from heatproof.runtime.randomness import reseed, seeded
+from heatproof.speedups.graphs import RecordedStep, own_stream
 from heatproof.training.schedule import Schedule
 
 Losses = dict[str, Tensor]

@@ -10,17 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from heatproof.arguments import checked
-from heatproof.data.imageset import Framing, ImageSet
+from heatproof.data.imageset import ImageSet
+from heatproof.data.preprocessing import Preprocessing
 from heatproof.data.sources import open_data
 from heatproof.errors import InputError, choose
-from heatproof.inputs import Device, Model, first_images, prepare
 from heatproof.models.architectures import is_built_in
 from heatproof.models.classifier import Classifier
-from heatproof.models.fast import trainable_copy
+from heatproof.models.inputs import Device, Model, first_images, prepare
 from heatproof.models.loading import CHECKPOINT_SUFFIXES, adjusted, load
 from heatproof.models.zoo import HUBS, build
-from heatproof.records import Record
-from heatproof.runtime import Progress, isolated, machine_facts, silent
+from heatproof.results.record import Record
+from heatproof.runtime.devices import machine_facts
+from heatproof.runtime.progress import Progress, silent
+from heatproof.runtime.state import isolated
+from heatproof.speedups.copies import trainable_copy
 from heatproof.training.augment import SHIFT, may_mirror, shift_and_mirror
 from heatproof.training.classifiers import Trained, fit_classifier, within_memory
 from heatproof.training.evaluate import accuracy
@@ -93,8 +96,8 @@ def _starting_point(model: Model, data: ImageSet, overrides: dict[str, Any]) -> 
     assert data.labels is not None
     if not is_built_in(name) and name.partition(":")[0] not in HUBS:
         return adjusted(build({"name": name}, pretrained=False), **overrides)
-    size = overrides.get("size") or data.framing.size
-    sample = replace(data, framing=replace(data.framing, size=size)).sample(512, 0)
+    size = overrides.get("size") or data.preprocessing.size
+    sample = replace(data, preprocessing=replace(data.preprocessing, size=size)).sample(512, 0)
     channels, height, width = first_images(sample).shape[1:]
     count = len(overrides.get("classes") or data.classes or range(int(data.labels.max()) + 1))
     fresh = build({"name": name, "classes": max(2, count), "channels": channels}, pretrained=False)
@@ -103,5 +106,5 @@ def _starting_point(model: Model, data: ImageSet, overrides: dict[str, Any]) -> 
         moments = torch.cat([torch.stack([x.mean((2, 3)), x.square().mean((2, 3))], 1) for _, x in sample.batches(16)])
         mean, square = moments.mean(0)
         std = (square - mean**2).clamp_min(1e-4).sqrt()
-        fresh = adjusted(fresh, mean=mean, std=std, framing=Framing((height, width), channels=channels))
+        fresh = adjusted(fresh, mean=mean, std=std, preprocessing=Preprocessing((height, width), channels=channels))
     return adjusted(fresh, **overrides)

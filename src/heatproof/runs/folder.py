@@ -11,9 +11,9 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from heatproof.errors import InputError, listing
-from heatproof.files import replacing, write_text
-from heatproof.records import FORMAT, Record
-from heatproof.report.csv import write_csv
+from heatproof.runtime.files import replacing, write_text
+from heatproof.results.record import FORMAT, Record
+from heatproof.runs.csv import write_csv
 from heatproof.report.page import render
 
 COMMON_FILES = {"report.html", "results.json", "samples.csv", "pictures.npz", ".DS_Store"}

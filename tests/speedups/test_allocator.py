@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from heatproof import heap
+from heatproof.speedups import allocator as heap
 
 PROGRAM = """
 import ctypes, resource
-from heatproof.heap import keeping_freed_memory
+from heatproof.speedups.allocator import keeping_freed_memory
 
 libc = ctypes.CDLL(None)
 libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]

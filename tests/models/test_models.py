@@ -1,24 +1,22 @@
 """Modules as users really have them."""
 
 import gc
-import os
 from collections import namedtuple
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
 import torchvision
-from helpers import Wrapped, failed_checks, scaled, tiny_cnn
+from helpers import Wrapped, scaled, tiny_cnn
 from torch import nn
 
 import heatproof as hp
 from heatproof.attacks.objectives import Surrogate
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.metrics.maps import mse
-from heatproof.models.fast import frozen_copy
+from heatproof.speedups.copies import frozen_copy
 
 
 def test_in_place_relu_after_the_layer_gives_the_same_map(images):
@@ -164,48 +162,6 @@ def test_a_layer_may_return_a_tuple(images, pack):
     assert torch.equal(hp.explain(packed, images), hp.explain(net, images))
 
 
-@pytest.mark.parametrize(
-    "after",
-    [
-        lambda z: z.softmax(1),
-        lambda z: F.log_softmax(z, 1),
-        lambda z: z.exp() / z.exp().sum(1, True),
-        lambda z: z * 1000,
-    ],
-    ids=["softmax", "log-softmax", "by-hand", "times-1000"],
-)
-def test_squashed_or_scaled_outputs_look_no_more_robust(images, labels, after):
-    goals = ["po", "pp-untargeted"]
-    plain, odd = (hp.audit(net, images, labels, goals, steps=12).to_dict() for net in (Wrapped(), Wrapped(after=after)))
-    assert odd["goals"]["po"]["robust_accuracy"] <= plain["goals"]["po"]["robust_accuracy"]
-    assert odd["goals"]["pp-untargeted"]["vulnerability"] > 0.8 * plain["goals"]["pp-untargeted"]["vulnerability"]
-
-
-class ZeroBackward(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.clone())
-    backward = staticmethod(lambda ctx, gradient: gradient * 0)
-
-
-class RandomBackward(ZeroBackward):
-    backward = staticmethod(lambda ctx, gradient: torch.randn_like(gradient))
-
-
-@pytest.mark.parametrize(
-    ("before", "check"),
-    [
-        (lambda x: (x * 255).round() / 255, "gradients"),
-        (ZeroBackward.apply, "gradients"),
-        (RandomBackward.apply, "gradients"),
-        (lambda x: x.detach(), "gradients"),
-        (lambda x: x + 0.02 * torch.randn_like(x), "determinism"),
-    ],
-)
-def test_masked_gradients_and_randomness_fail_a_check(example, before, check):
-    found = hp.audit(Wrapped(before), example[0][:16], example[1][:16], steps=2).to_dict()
-    assert check in failed_checks(found)
-    assert found["verdict"]["level"] == "inconclusive"
-
-
 def test_a_vgg_head_gets_the_right_map_and_derivative():
     from captum.attr import LayerGradCam
 
@@ -299,8 +255,8 @@ def test_common_architectures_need_no_help(name):
     assert torch.allclose(EXPLAINERS["gradcam"](fast, images).maps, hp.explain(model, images), atol=5e-3)
     for explainer in ("hirescam", "gradient"):
         watched = images.clone().requires_grad_()
-        evidence = Surrogate(frozen_copy(model, images), EXPLAINERS[explainer])(watched, None, 0).evidence
-        assert torch.autograd.grad(evidence.square().sum(), watched)[0].abs().sum() > 0
+        attributions = Surrogate(frozen_copy(model, images), EXPLAINERS[explainer])(watched, None, 0).attributions
+        assert torch.autograd.grad(attributions.square().sum(), watched)[0].abs().sum() > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
@@ -344,80 +300,3 @@ def test_200_calls_leave_no_hooks_or_tensors(model, images):
         hp.explain(model, images)
     assert live_tensors() <= before
     assert not any(part._forward_hooks or part._backward_hooks for part in model.modules())
-
-
-@pytest.mark.parametrize("key", ["state_dict", "model"])
-@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
-def test_wrapped_checkpoints_load(model, images, key, prefix):
-    torch.save(
-        {key: {prefix + name: value for name, value in model.module.state_dict().items()}, "best": np.float64(0.9)},
-        "w.pt",
-    )
-    assert torch.equal(hp.load("small-cnn", "w.pt", mean=model.mean, std=model.std)(images), model(images))
-
-
-def test_ill_fitting_checkpoints_are_refused_by_key(model):
-    state = model.module.state_dict()
-    del state["linear.bias"]
-    torch.save(state | {"features.1.0.weight": torch.zeros(2, 2, 3, 3)}, "w.pt")
-    with pytest.raises(hp.InputError, match=r"missing keys: linear\.bias.*misshapen keys: features\.1\.0\.weight"):
-        hp.load("small-cnn", "w.pt")
-
-
-def test_a_pickle_that_would_run_code_is_refused():
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, ("sprung",)
-
-    torch.save({"state_dict": Trap()}, "w.pt")
-    with pytest.raises(hp.InputError, match="could run code"):
-        hp.load("resnet20", "w.pt")
-    assert not os.path.exists("sprung")
-
-
-def test_a_saved_model_runs_its_factory_only_for_whoever_saved_it(tmp_path, monkeypatch, images):
-    (tmp_path / "mine.py").write_text("from helpers import tiny_cnn as build\n")
-    model = hp.load("mine.py:build", mean=0.3, std=0.2, classes=["a", "b", "c"])
-    hp.save(model, "m.safetensors")
-    again = hp.load("m.safetensors")
-    assert torch.equal(again(images), model(images))
-    assert again.classes == ("a", "b", "c")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "someone-else"))
-    with pytest.raises(hp.InputError, match="If you trust that code"):
-        hp.load("m.safetensors")
-    assert torch.equal(hp.load("mine.py:build", "m.safetensors")(images), model(images))
-
-
-@pytest.mark.parametrize("name", ["timm:resnet10t", "torchvision:mobilenet_v3_small"])
-@pytest.mark.parametrize("file", ["w.pt", "w.safetensors"])
-def test_a_fine_tuned_hub_model_keeps_its_own_head(name, file):
-    from safetensors.torch import save_file
-
-    source, _, short = name.partition(":")
-    net = (timm.create_model if source == "timm" else torchvision.models.get_model)(short, num_classes=3).eval()
-    (torch.save if file == "w.pt" else save_file)(net.state_dict(), file)
-    model, images = hp.load(name, file), torch.rand(2, 3, 32, 32)
-    hp.save(model, "m.safetensors")
-    assert model.mean.flatten().tolist() == pytest.approx([0.485, 0.456, 0.406])
-    assert torch.equal(hp.load("m.safetensors")(images), net((images - model.mean) / model.std))
-
-
-def test_a_hugging_face_model_says_its_own_preprocessing_and_classes():
-    import transformers
-
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
-    config = transformers.ViTConfig(**sizes, image_size=32, patch_size=8, id2label={0: "cat", 1: "dog"})
-    transformers.ViTForImageClassification(config).save_pretrained("vit")
-    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained("vit")
-    model, images = hp.load("hf:vit"), torch.rand(2, 3, 32, 32)
-    assert (model.classes, model.framing.size, float(model.std[0])) == (("cat", "dog"), (32, 32), 0.5)
-    assert model.explained_layer(images).name.endswith("1.layernorm_before")
-    hp.save(model, "m.safetensors")
-    assert torch.equal(hp.explain(hp.load("m.safetensors"), images), hp.explain(model, images))
-
-
-def test_accuracy_near_chance_names_both_likely_causes(model, example):
-    found = hp.audit(model, example[0][:16], (example[1][:16] + 1) % 10, "po", steps=1).to_dict()
-    assert "normalisation" in failed_checks(found)["accuracy"]
-    assert "class order" in failed_checks(found)["accuracy"]
-    assert found["verdict"]["level"] == "inconclusive"

@@ -15,7 +15,7 @@ import heatproof as hp
 from heatproof.data.pictures import decode
 from heatproof.data.pixels import save_png
 from heatproof.data.sources import open_data
-from heatproof.inputs import prepare
+from heatproof.models.inputs import prepare
 
 
 @pytest.fixture

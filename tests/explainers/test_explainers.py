@@ -11,7 +11,7 @@ from heatproof.explainers.base import with_sharper_gradient
 from heatproof.explainers.perturbation import lime, superpixels
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.metrics.maps import mse, pcc
-from heatproof.models.fast import frozen_copy
+from heatproof.speedups.copies import frozen_copy
 
 
 def few_samples(name):
@@ -142,10 +142,12 @@ def test_explain_writes_arrays_and_overlays(cli, model, images, tmp_path):
 
 
 def test_a_sharper_gradient_changes_no_value_and_favours_fine_detail():
-    evidence = torch.randn(1, 8, 8, requires_grad=True)
-    sharper = with_sharper_gradient(evidence, (32, 32))
+    attributions = torch.randn(1, 8, 8, requires_grad=True)
+    sharper = with_sharper_gradient(attributions, (32, 32))
     checks = (-1.0) ** (torch.arange(8)[:, None] + torch.arange(8))
-    fine, flat = (torch.autograd.grad((sharper * each).sum(), evidence, retain_graph=True)[0] for each in (checks, 1))
-    assert torch.equal(sharper, evidence)
+    fine, flat = (
+        torch.autograd.grad((sharper * each).sum(), attributions, retain_graph=True)[0] for each in (checks, 1)
+    )
+    assert torch.equal(sharper, attributions)
     assert torch.allclose(flat, torch.ones_like(flat), atol=1e-4)
     assert (fine * checks).mean() > 3

@@ -11,7 +11,7 @@ from heatproof.attacks.goals import GOALS
 from heatproof.data.sources import open_data
 from heatproof.defenses.table import DEFENSES
 from heatproof.models.architectures import SmallCNN
-from heatproof.runtime import isolated
+from heatproof.runtime.state import isolated
 from heatproof.training.fit import fit
 from heatproof.training.schedule import Schedule
 

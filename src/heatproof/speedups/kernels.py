@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
-from heatproof.models import stems, winograd
+from heatproof.speedups import stems, winograd
 
 SMALLEST_MATRIX = 2**15
 Purpose = Literal["search", "maps", "pooled maps", "samples"]

@@ -14,7 +14,7 @@ from heatproof.data.sources import open_data
 from heatproof.errors import InputError, unknown
 from heatproof.models.classifier import Classifier, as_classifier
 from heatproof.models.loading import load
-from heatproof.runtime import pick_device
+from heatproof.runtime.devices import pick_device
 
 Model = nn.Module | str | os.PathLike
 Device = str | torch.device | None
@@ -37,7 +37,7 @@ class Inputs:
         return int(name)
 
     def describe(self) -> dict[str, Any]:
-        framing = self.data.framing
+        preprocessing = self.data.preprocessing
         return {
             "model": os.path.basename((self.model.architecture or {}).get("name", type(self.model.module).__name__)),
             "weights": self.model.fingerprint()[:12],
@@ -48,8 +48,9 @@ class Inputs:
             "images": len(self.data),
             "shape": list(self.probe.shape[1:]),
             "resizing": "none"
-            if framing.size is None
-            else f"{framing.interpolation}, " + (f"centre crop of {framing.crop:.3g}" if framing.crop else "no crop"),
+            if preprocessing.size is None
+            else f"{preprocessing.interpolation}, "
+            + (f"centre crop of {preprocessing.crop:.3g}" if preprocessing.crop else "no crop"),
             "labels": "the model's own predictions" if self.data.labels is None else "given",
         }
 
@@ -86,7 +87,7 @@ def prepare(
 
 
 def first_images(data: ImageSet) -> Tensor:
-    _require_size(*(data.framing.size or (1, 1)))
+    _require_size(*(data.preprocessing.size or (1, 1)))
     images = data.read(slice(2))
     _require_size(*images.shape[2:])
     return images
@@ -101,10 +102,10 @@ def _fit(model: Classifier, data: ImageSet) -> tuple[ImageSet, Tensor, int]:
     """Frame the images as the model wants them. Most models say whether that is in colour only by failing."""
     options = [data]
     if data.resizable:
-        framing = model.framing if model.framing.size else data.framing
-        stated = model.framing.channels or (3 if len(model.mean) == 3 else None)
-        counts = [stated] if stated else [data.framing.channels, 3, 1]
-        options = [replace(data, framing=replace(framing, channels=count)) for count in counts]
+        preprocessing = model.preprocessing if model.preprocessing.size else data.preprocessing
+        stated = model.preprocessing.channels or (3 if len(model.mean) == 3 else None)
+        counts = [stated] if stated else [data.preprocessing.channels, 3, 1]
+        options = [replace(data, preprocessing=replace(preprocessing, channels=count)) for count in counts]
     failures = []
     for option in options:
         probe = first_images(option).to(model.device)

@@ -8,11 +8,11 @@ import pandas as pd
 from heatproof.data.pixels import thumbnails
 from heatproof.explainers.api import explain_batches
 from heatproof.explainers.base import Explainer
-from heatproof.inputs import Inputs
+from heatproof.models.inputs import Inputs
 from heatproof.metrics.maps import is_blank
-from heatproof.records import Record
+from heatproof.results.record import Record
 from heatproof.report.pictures import as_picture, overlay
-from heatproof.runtime import Progress
+from heatproof.runtime.progress import Progress
 
 SHOWN = 24
 

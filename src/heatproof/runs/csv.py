@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from heatproof.files import replacing
+from heatproof.runtime.files import replacing
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:

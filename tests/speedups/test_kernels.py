@@ -6,10 +6,10 @@ from torch import nn
 
 import heatproof as hp
 from heatproof.metrics.maps import pcc
-from heatproof.models.fast import following_copy, frozen_copy
-from heatproof.models.kernels import FrozenKernels
-from heatproof.models.stems import Stem
-from heatproof.models.winograd import Convolution
+from heatproof.speedups.copies import following_copy, frozen_copy
+from heatproof.speedups.kernels import FrozenKernels
+from heatproof.speedups.stems import Stem
+from heatproof.speedups.winograd import Convolution
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 needs_winograd = pytest.mark.skipif(

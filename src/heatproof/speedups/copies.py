@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from heatproof.graphs import RecordedPass
 from heatproof.models.borrowing import watching
-from heatproof.models.classifier import Classifier, Tap, at_least_float32
-from heatproof.models.kernels import FrozenKernels, Purpose, can_speed_up
+from heatproof.models.classifier import Classifier, LayerPass, at_least_float32
 from heatproof.models.outputs import two_sided
-from heatproof.runtime import has_fast_bfloat16
+from heatproof.runtime.devices import has_fast_bfloat16
+from heatproof.speedups.graphs import RecordedPass
+from heatproof.speedups.kernels import FrozenKernels, Purpose, can_speed_up
 
 FLOAT32_TOLERANCE = 2e-4
 BFLOAT16_TOLERANCE = 0.1
@@ -37,18 +37,18 @@ class Tuned(Classifier):
         self._channels_last = self._bfloat16 = False
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._run(images) if self._head is None else self.tap(images, torch.is_grad_enabled()).logits
+        return self._run(images) if self._head is None else self.layer_pass(images, torch.is_grad_enabled()).logits
 
-    def tap(self, images: Tensor, differentiable: bool = False) -> Tap:
+    def layer_pass(self, images: Tensor, differentiable: bool = False) -> LayerPass:
         if self._head is None:
-            return super().tap(images, differentiable)
+            return super().layer_pass(images, differentiable)
         layer, head = self.explained_layer(images), self.module.get_submodule(self._head)
         assert isinstance(head, nn.Linear)
         with torch.set_grad_enabled(differentiable):
             activations = (self._recorded or self._activations)(images)
             logits = two_sided(F.linear(activations.mean((2, 3)), head.weight, head.bias))
             rows = two_sided(head.weight.T).T / (layer.grid[0] * layer.grid[1])
-        return Tap(logits, activations, lambda classes: F.embedding(classes, rows)[..., None, None])
+        return LayerPass(logits, activations, lambda classes: F.embedding(classes, rows)[..., None, None])
 
     def record_passes(self) -> None:
         """For a search that differentiates each pass once, before the next."""
@@ -97,8 +97,12 @@ class Tuned(Classifier):
             return super()._run(images)
 
     def _standardise(self, images: Tensor) -> Tensor:
-        inputs = (images - self.mean) / self.std
+        inputs = super()._standardise(images)
         return inputs.contiguous(memory_format=torch.channels_last) if self._channels_last else inputs
+
+    @property
+    def _input_dtype(self) -> torch.dtype:
+        return self.mean.dtype
 
 
 Change = Callable[[Tuned, Tensor], str | None]
@@ -165,9 +169,9 @@ def _behaviour(model: Classifier, images: Tensor, with_layer: bool) -> list[Tens
     if not with_layer:
         with torch.no_grad():
             return [model(images)]
-    tap = model.tap(images)
-    gradient = tap.gradient(torch.zeros(len(images), dtype=torch.long, device=images.device))
-    return [part.detach() for part in (tap.logits, tap.activations, gradient.expand_as(tap.activations))]
+    passed = model.layer_pass(images)
+    gradient = passed.gradient(torch.zeros(len(images), dtype=torch.long, device=images.device))
+    return [part.detach() for part in (passed.logits, passed.activations, gradient.expand_as(passed.activations))]
 
 
 def _fold_batch_norms(fast: Tuned, images: Tensor) -> str | None:

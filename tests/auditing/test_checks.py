@@ -1,0 +1,57 @@
+"""Models whose figures cannot be trusted fail a check."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Wrapped, failed_checks
+
+import heatproof as hp
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda z: z.softmax(1),
+        lambda z: F.log_softmax(z, 1),
+        lambda z: z.exp() / z.exp().sum(1, True),
+        lambda z: z * 1000,
+    ],
+    ids=["softmax", "log-softmax", "by-hand", "times-1000"],
+)
+def test_squashed_or_scaled_outputs_look_no_more_robust(images, labels, after):
+    goals = ["po", "pp-untargeted"]
+    plain, odd = (hp.audit(net, images, labels, goals, steps=12).to_dict() for net in (Wrapped(), Wrapped(after=after)))
+    assert odd["goals"]["po"]["robust_accuracy"] <= plain["goals"]["po"]["robust_accuracy"]
+    assert odd["goals"]["pp-untargeted"]["vulnerability"] > 0.8 * plain["goals"]["pp-untargeted"]["vulnerability"]
+
+
+class ZeroBackward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient * 0)
+
+
+class RandomBackward(ZeroBackward):
+    backward = staticmethod(lambda ctx, gradient: torch.randn_like(gradient))
+
+
+@pytest.mark.parametrize(
+    ("before", "check"),
+    [
+        (lambda x: (x * 255).round() / 255, "gradients"),
+        (ZeroBackward.apply, "gradients"),
+        (RandomBackward.apply, "gradients"),
+        (lambda x: x.detach(), "gradients"),
+        (lambda x: x + 0.02 * torch.randn_like(x), "determinism"),
+    ],
+)
+def test_masked_gradients_and_randomness_fail_a_check(example, before, check):
+    found = hp.audit(Wrapped(before), example[0][:16], example[1][:16], steps=2).to_dict()
+    assert check in failed_checks(found)
+    assert found["verdict"]["level"] == "inconclusive"
+
+
+def test_accuracy_near_chance_names_both_likely_causes(model, example):
+    found = hp.audit(model, example[0][:16], (example[1][:16] + 1) % 10, "po", steps=1).to_dict()
+    assert "normalisation" in failed_checks(found)["accuracy"]
+    assert "class order" in failed_checks(found)["accuracy"]
+    assert found["verdict"]["level"] == "inconclusive"
