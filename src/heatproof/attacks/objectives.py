@@ -24,7 +24,7 @@ class Surrogate:
 
     def __call__(self, images: Tensor, classes: Tensor | None, progress: float) -> Explained:
         beta = 5 * 6**progress
-        with nullcontext() if self.explainer.kind == "cam" else SmoothReLUs(beta):
+        with nullcontext() if self.explainer.gradient == "direct" else SmoothReLUs(beta):
             return self.explainer(self.model, images, classes, differentiable=True)
 
 

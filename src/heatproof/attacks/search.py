@@ -37,13 +37,13 @@ class Arena:
     ) -> "Arena":
         explainer(model, probe)
         fast = frozen_copy(model, probe) if tuned else model
-        if isinstance(fast, Tuned) and explainer.kind == "cam":
+        if isinstance(fast, Tuned) and explainer.uses_layer:
             fast.record_passes()
         surrogates = []
         if is_differentiable(explainer, model, probe):
             # A user's function may hold on to parts of the real module.
-            surrogates.append(Surrogate(model if explainer.kind == "custom" else fast, explainer))
-        if explainer.kind in ("perturbation", "custom"):
+            surrogates.append(Surrogate(model if explainer.foreign else fast, explainer))
+        if explainer.gradient in (None, "unknown"):
             names = ["gradcam", "gradient"] if model.has_layer(probe) else ["gradient"]
             surrogates += [Surrogate(fast, EXPLAINERS[name]) for name in names]
         batch_size = batch_size or min(

@@ -168,7 +168,7 @@ def _with_names(samples: pd.DataFrame, inputs: Inputs) -> pd.DataFrame:
 
 def _describe(plan: Plan) -> dict[str, Any]:
     arena = plan.arena
-    layer = arena.model.explained_layer(plan.inputs.probe) if arena.explainer.kind == "cam" else None
+    layer = arena.model.explained_layer(plan.inputs.probe) if arena.explainer.uses_layer else None
     return (
         plan.inputs.describe()
         | {"explainer": arena.explainer.name, "layer": layer and str(layer), "grid": layer and layer.grid}

@@ -24,7 +24,7 @@ def clean_columns(campaign: Campaign, original: Tensor | None) -> Columns:
         "blank": is_blank(clean.maps),
         "faithfulness": torch.cat([deletion_faithfulness(arena.model, *part) for part in parts]),
     }
-    if arena.explainer.kind != "perturbation":  # too slow to run twice
+    if arena.explainer.gradient:  # too slow to run twice
         runner_up = clean.logits.topk(2).indices[:, 1]
         pairs = zip(clean.images.split(arena.batch_size), runner_up.split(arena.batch_size))
         others = torch.cat([arena.explainer(arena.model, *pair).maps for pair in pairs])

@@ -140,7 +140,7 @@ class Batch:
         setup, size = self.setup, tuple(self.images.shape[2:])
         parts = [self.images] * setup.defense.uses_clean_pass + [self.attacked_images]
         images, sizes = torch.cat(parts), [len(part) for part in parts]
-        with setup.model.learning(), self.smoothing(setup.defense.uses_maps and setup.explainer.kind != "cam"):
+        with setup.model.learning(), self.smoothing(setup.defense.uses_maps and setup.explainer.gradient != "direct"):
             if setup.defense.uses_maps:
                 found = setup.explainer(setup.model, images, torch.cat(self.classes) if self.classes else None, True)
             else:

@@ -65,15 +65,15 @@ def explain_batches(
 def fit_for_the_job(inputs: Inputs, explainer: Explainer, tuned: bool = True) -> tuple[Classifier, Explainer, int]:
     """The model, explainer and batch size that explain all of `inputs` soonest."""
     model, probe, count = inputs.model, inputs.probe, len(inputs.data)
-    kind, pixels = explainer.kind, probe[0, 0].numel()
-    if kind == "cam" and not probe.is_cuda:  # these keep no graph, and run fastest inside the caches
+    pixels = probe[0, 0].numel()
+    if explainer.uses_layer and not probe.is_cuda:  # these keep no graph, and run fastest inside the caches
         size = max(1, min(8, 2**20 // pixels), CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
     else:
         size = fitting_batch_size(model, probe, model) if count > 2 else 2
     passes = count * explainer.options.get("samples", 1) / (40 if probe.is_cuda else 1)
     sampled = explainer.compute in (lime, rise)
     small = passes < FEWEST_PASSES or passes * pixels < (FEWEST_SAMPLED_PIXELS if sampled else FEWEST_PIXELS)
-    if not tuned or kind == "custom" or small:
+    if not tuned or explainer.foreign or small:
         return model, explainer, size
     if sampled:
         sampler = frozen_copy(model, probe, "samples")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -33,12 +33,25 @@ class Explainer:
     name: str
     compute: Callable[..., tuple[Tensor, Tensor]]
     """(model, images, classes or None, differentiable, **options) to logits and attributions."""
-    kind: Literal["cam", "gradient", "perturbation", "custom"]
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, float] = field(default_factory=dict)
+    gradient: Literal["direct", "curved", "unknown"] | None = None
+    """How the map depends on the pixels: by first derivatives, by second ones, as found by trial, or by none."""
+    uses_layer: bool = False
+    """It reads the explained layer, and keeps no graph below it."""
+    foreign: bool = False
+    """It is a user's own code, which may hold on to parts of the real module."""
+    random: bool = False
+    """It samples, from the seed among its options."""
+    fewest_samples: int = 1
+
+    @property
+    def passes(self) -> int:
+        """What one map costs."""
+        return int(self.options.get("samples", 1))
 
     @property
     def is_slow(self) -> bool:
-        return self.kind == "custom" or "samples" in self.options
+        return self.foreign or self.passes > 1
 
     def __call__(
         self, model: Classifier, images: Tensor, classes: Tensor | None = None, differentiable: bool = False

@@ -35,4 +35,4 @@ def cam(name: str, weigh: Callable[[Tensor, Tensor], Tensor]) -> Explainer:
         with torch.set_grad_enabled(differentiable):
             return passed.logits, (weigh(passed.activations, gradient) * passed.activations).sum(1)
 
-    return Explainer(name, compute, "cam")
+    return Explainer(name, compute, gradient="direct", uses_layer=True)

@@ -21,13 +21,13 @@ EXPLAINERS = {
         cam.cam("gradcam", cam.gradcam),
         cam.cam("gradcam++", cam.gradcam_plus_plus),
         cam.cam("hirescam", cam.hirescam),
-        Explainer("gradient", gradients.gradient, "gradient"),
-        Explainer("gradient-x-input", gradients.gradient_x_input, "gradient"),
-        Explainer("smoothgrad", gradients.smoothgrad, "gradient", {"samples": 16, "sigma": 0.1, "seed": 0}),
-        Explainer("integrated-gradients", gradients.integrated_gradients, "gradient", {"samples": 16}),
-        Explainer("mask", perturbation.mask, "perturbation", {"samples": 100}),
-        Explainer("rise", perturbation.rise, "perturbation", {"samples": 1000, "cells": 7, "seed": 0}),
-        Explainer("lime", perturbation.lime, "perturbation", {"samples": 1000, "seed": 0}),
+        Explainer("gradient", gradients.gradient, gradient="curved"),
+        Explainer("gradient-x-input", gradients.gradient_x_input, gradient="curved"),
+        Explainer("smoothgrad", gradients.smoothgrad, {"samples": 16, "sigma": 0.1, "seed": 0}, "curved", random=True),
+        Explainer("integrated-gradients", gradients.integrated_gradients, {"samples": 16}, "curved"),
+        Explainer("mask", perturbation.mask, {"samples": 100}),
+        Explainer("rise", perturbation.rise, {"samples": 1000, "cells": 7, "seed": 0}, random=True, fewest_samples=2),
+        Explainer("lime", perturbation.lime, {"samples": 1000, "seed": 0}, random=True, fewest_samples=2),
     )
 }
 
@@ -41,14 +41,14 @@ def get_explainer(method: ExplainerLike, **options: Any) -> Explainer:
     require_counts(samples=options.get("samples"), cells=options.get("cells"))
     if options.get("sigma") != 0:
         require_positive(sigma=options.get("sigma"))
-    if explainer.name in ("lime", "rise") and options.get("samples") == 1:
+    if options.get("samples", explainer.passes) < explainer.fewest_samples:
         raise InputError(f"{explainer.name} compares samples with each other, so it needs at least two.")
     return replace(explainer, options=explainer.options | options)
 
 
 def is_differentiable(explainer: Explainer, model: Classifier, images: Tensor) -> bool:
-    if explainer.kind != "custom":
-        return explainer.kind != "perturbation"
+    if explainer.gradient != "unknown":
+        return explainer.gradient is not None
     images = images[:1].clone().requires_grad_()
     try:
         attributions = explainer(model, images, differentiable=True).attributions
@@ -87,4 +87,4 @@ def _custom(function: Any) -> Explainer:
         maps = at_least_float32(maps).to(images.dtype)
         return logits, maps if maps.ndim == 3 else maps.abs().sum(1)
 
-    return Explainer(name, compute, "custom")
+    return Explainer(name, compute, gradient="unknown", foreign=True)

@@ -107,7 +107,7 @@ def fine_tune(
             return chosen.loss(Batch(setup, moved, targets, done), plan.weights)
 
         parts = chosen.loss, chosen.adversary
-        built_in = method.kind != "custom" and parts in [(each.loss, each.adversary) for each in DEFENSES.values()]
+        built_in = not method.foreign and parts in [(each.loss, each.adversary) for each in DEFENSES.values()]
         result, log = fit_classifier(
             inputs,
             setup.model,
@@ -133,7 +133,7 @@ def build_setup(
     if defense.uses_maps and not is_differentiable(explainer, model, probe):
         raise InputError(f"{defense.name} needs a differentiable explainer, and {explainer.name} is not. Try trades.")
     target = make_target(attack.target, (probe.shape[2], probe.shape[3])).map.to(model.device)
-    if explainer.kind == "custom":  # it may rely on the module's layers being as they were
+    if explainer.foreign:  # it may rely on the module's layers being as they were
         learner = model.clone().thawed()
         return Setup(defense, recipe, learner, learner, model, explainer, GOALS[goal], attack, target)
     learner = trainable_copy(model, probe, closed_form=True)

@@ -65,7 +65,7 @@ class Classifier(nn.Module):
             self.register_buffer("std", _per_channel("std", std, 1).to(device), persistent=False)
         if (self.std <= 0).any():
             raise InputError(f"Every value of std must be above 0, but it is {std}.")
-        self._learning = False
+        self._learning = self._centred = False
         self._reader: Reader | None = None
         self._layers: dict[tuple[int, ...], Layer] = {}
 
@@ -132,6 +132,12 @@ class Classifier(nn.Module):
                 made |= {id(w): nn.Parameter(w.detach(), False) for w in self.parameters() if type(w) is nn.Parameter}
             return copy.deepcopy(self, made).float()
 
+    def centred(self) -> Self:
+        """The same module and probabilities, with the mean logit subtracted: its maps lack what all classes share."""
+        view = copy.copy(self)
+        view._centred = True
+        return view
+
     def thawed(self) -> Self:
         """Ready to train. Layers that the user froze stay so, unless all were, as for inference."""
         return self if any(weight.requires_grad for weight in self.parameters()) else self.requires_grad_(True)
@@ -156,7 +162,12 @@ class Classifier(nn.Module):
                 scores, self._reader = first_reading(self.module, inputs)
             else:
                 scores = self._reader(self.module, inputs)
-        return two_sided(at_least_float32(scores))
+        return self._finish(at_least_float32(scores))
+
+    def _finish(self, scores: Tensor) -> Tensor:
+        """The module's scores as logits. This is linear, so it also turns a linear head's rows into the logits' own."""
+        logits = two_sided(scores)
+        return logits - logits.mean(1, keepdim=True) if self._centred else logits
 
     def _standardise(self, images: Tensor) -> Tensor:
         inputs = (images - self.mean) / self.std

@@ -38,7 +38,7 @@ def write_explanations(
                 if row < SHOWN:
                     shown.append((image, heat, inputs.data.name(row), explained))
     table = pd.DataFrame(samples, columns=["row", "image", "prediction", "explained", "blank"])
-    layer = str(inputs.model.explained_layer(inputs.probe)) if explainer.kind == "cam" else None
+    layer = str(inputs.model.explained_layer(inputs.probe)) if explainer.uses_layer else None
     settings = inputs.describe() | {"explainer": explainer.name, "layer": layer} | explainer.options
     headline = f"{explainer.name} maps of {count:,} images, {table['blank'].sum()} of them blank."
     results = {"kind": "explain", "settings": settings, "verdict": {"headline": headline}}

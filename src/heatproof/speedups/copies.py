@@ -13,7 +13,6 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from heatproof.models.borrowing import watching
 from heatproof.models.classifier import Classifier, LayerPass, at_least_float32
-from heatproof.models.outputs import two_sided
 from heatproof.runtime.devices import has_fast_bfloat16
 from heatproof.speedups.graphs import RecordedPass
 from heatproof.speedups.kernels import FrozenKernels, Purpose, can_speed_up
@@ -46,8 +45,8 @@ class Tuned(Classifier):
         assert isinstance(head, nn.Linear)
         with torch.set_grad_enabled(differentiable):
             activations = (self._recorded or self._activations)(images)
-            logits = two_sided(F.linear(activations.mean((2, 3)), head.weight, head.bias))
-            rows = two_sided(head.weight.T).T / (layer.grid[0] * layer.grid[1])
+            logits = self._finish(F.linear(activations.mean((2, 3)), head.weight, head.bias))
+            rows = self._finish(head.weight.T).T / (layer.grid[0] * layer.grid[1])
         return LayerPass(logits, activations, lambda classes: F.embedding(classes, rows)[..., None, None])
 
     def record_passes(self) -> None:
