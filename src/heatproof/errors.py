@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -11,6 +10,10 @@ T = TypeVar("T")
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the mend; the command line prints it and exits with 2."""
+
+
+class GateClosed(Exception):
+    """A run did not rule out a --fail-if condition. This alone gives the command status 1."""
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
@@ -40,9 +43,10 @@ def require_counts(**values: int | None) -> None:
 
 
 def read_number(text: str) -> float:
+    above, slash, below = text.partition("/")
     try:
-        return float(Fraction(text.strip()))
-    except (ValueError, ZeroDivisionError, OverflowError) as error:
+        return float(above) / float(below if slash else 1)
+    except (ValueError, ZeroDivisionError) as error:
         raise InputError(f"Cannot read {text!r}. Write a number such as 0.03 or 8/255.") from error
 
 

@@ -1,96 +1,33 @@
-"""Options that several commands share, and how their text is read."""
+"""Command-line options, made from settings models."""
 
 import sys
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import datetime
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from pydantic.fields import FieldInfo
 from typer import Option
 
-from heatproof.errors import InputError, read_number
+from heatproof.errors import InputError
+from heatproof.settings.base import RunSettings, Settings, option
+from heatproof.settings.subject import LoadSettings, Sources
 
 if TYPE_CHECKING:
     from heatproof.models.classifier import Classifier
 
-
-_INPUT, _RUN = "Model and data", "Run"
-_MODELS = (
-    "resnet20…, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, module:factory, heatproof's .safetensors, "
-    "or example."
-)
-_SETS = (
-    "An .npz file, a folder of images, a CSV list, example, or cifar10, cifar100, mnist, fashion-mnist "
-    "(add :FOLDER if on disk)."
-)
-
-Model = Annotated[str | None, Option(help=_MODELS, rich_help_panel=_INPUT)]
-Weights = Annotated[Path | None, Option(help="A checkpoint for that architecture.", rich_help_panel=_INPUT)]
-Mean = Annotated[str | None, Option(help="Per channel, where the model does not say.", rich_help_panel=_INPUT)]
-Std = Mean
-Layer = Annotated[str | None, Option(help="The layer to explain. Found unaided.", rich_help_panel=_INPUT)]
-Classes = Annotated[str | None, Option(help="Class names in order: a,b,c or a file of lines.", rich_help_panel=_INPUT)]
-Size = Annotated[str | None, Option(help="Resize pictures to this, as 224 or HEIGHTxWIDTH.", rich_help_panel=_INPUT)]
-Data = Annotated[str | None, Option(help=_SETS, rich_help_panel=_INPUT)]
-Limit = Annotated[int | None, Option(help="Use a seeded sample of this many images.", rich_help_panel=_INPUT)]
-Out = Annotated[Path | None, Option(help="The run folder. By default a new one under runs/.", rich_help_panel=_RUN)]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is already there.", rich_help_panel=_RUN)]
-Seed = Annotated[int, Option(help="Equal seeds give equal results.", rich_help_panel=_RUN)]
-Device = Annotated[str, Option(help="cpu, cuda or cuda:N.", rich_help_panel=_RUN)]
-Ray = Annotated[str | None, Option(help="Run on the Ray cluster at this address, or `local`.", rich_help_panel=_RUN)]
-FailIf = Annotated[list[str] | None, Option(help='Exit with 1 if, say, "fooling_rate>0.05".', rich_help_panel=_RUN)]
-Explainer = Annotated[str, Option(help="One from `heatproof names`, or file.py:function.")]
-Eps = Annotated[str, Option(help="How far a pixel in [0, 1] may change.")]
-Target = Annotated[str, Option(help="The map to draw: square, left-half, right-half or an image file.")]
-Tau = Annotated[float | None, Option(help="The MSE under which a map shows the target.")]
-Recipe = Annotated[str, Option(help="auto, or paper for the published settings.")]
-Epochs = Annotated[float | None, Option(help="By default, the recipe's.")]
-Rate = Annotated[float | None, Option(help="The learning rate. By default, the recipe's.")]
-BatchSize = Annotated[int | None, Option(help="By default, chosen to fit memory.", rich_help_panel=_RUN)]
-Mirror = Annotated[bool | None, Option(help="Train on mirrored images too. By default, only if they are in colour.")]
+Ray = Annotated[str | None, Option(help="Run on the Ray cluster at this address, or `local`.", rich_help_panel="Run")]
+FailIf = Annotated[
+    list[str] | None,
+    Option(help='Exit with 1 unless the run rules this out, as in "verdict!=resisted".', rich_help_panel="Run"),
+]
 
 
-def numbers(name: str, text: str) -> list[float]:
-    try:
-        return [read_number(part) for part in text.split(",")]
-    except InputError as error:
-        raise InputError(f"In {name}: {error}") from error
-
-
-def number(name: str, text: str) -> float:
-    values = numbers(name, text)
-    if len(values) > 1:
-        raise InputError(f"{name} takes one number, with a point for decimals, but got {text!r}.")
-    return values[0]
-
-
-def out_folder(out: Path | None, kind: str) -> Path:
-    """A default name ends in a mark of the command, by which the same command finds its unfinished run."""
-    from heatproof.runs.folder import is_resumable
-
-    mark = f"{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
-    earlier = [out] if out else [path.with_suffix("") for path in sorted(Path("runs").glob(f"{kind}-*-{mark}.partial"))]
-    if unfinished := next(filter(is_resumable, earlier), None):
-        print(f"Going on with the unfinished run for {unfinished}.", file=sys.stderr)
-    return unfinished or out or Path("runs", f"{kind}-{datetime.now():%Y%m%d-%H%M%S}-{mark}")
-
-
-@dataclass(frozen=True)
-class Subject:
-    """The model and data options."""
-
-    model: Model = None
-    weights: Weights = None
-    data: Data = None
-    mean: Mean = None
-    std: Std = None
-    layer: Layer = None
-    classes: Classes = None
-    size: Size = None
+class Subject(LoadSettings, Sources):
+    """The model and data of a command."""
 
     @property
     def files(self) -> tuple[object, ...]:
@@ -104,20 +41,12 @@ class Subject:
         return load(self.model or "example", self.weights, **self.overrides()), self.data or "example"
 
     def overrides(self) -> dict[str, Any]:
-        """The keywords of `heatproof.load`."""
+        """The keywords of `heatproof.load`. A single class name is a file of names."""
         from heatproof.data.tables import read_text
 
-        sides, classes = self.size.lower().split("x") if self.size else [], self.classes
-        if len(sides) > 2 or not all(side.isdecimal() for side in sides):
-            raise InputError(f"Cannot read --size {self.size!r}. Write 224, or 224x320 for the height and width.")
-        names = classes and (classes.split(",") if "," in classes else read_text(Path(classes)).splitlines())
-        return {
-            "mean": numbers("--mean", self.mean) if self.mean else None,
-            "std": numbers("--std", self.std) if self.std else None,
-            "layer": self.layer,
-            "classes": [name.strip() for name in names if name.strip()] if names else None,
-            "size": (int(sides[0]), int(sides[-1])) if sides else None,
-        }
+        names = self.classes or ()
+        lines = read_text(Path(names[0])).splitlines() if len(names) == 1 else names
+        return self.given(LoadSettings) | ({"classes": [x.strip() for x in lines if x.strip()]} if names else {})
 
     def require_both(self) -> None:
         if self.model and not self.data:
@@ -128,15 +57,69 @@ class Subject:
             )
 
 
-def with_subject(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer has no option groups, so this spells the first parameter out as the fields of `Subject`."""
-    shared, own = signature(Subject).parameters, list(signature(command).parameters.values())[1:]
+class Output(Settings):
+    out: Path | None = option(None, "The run folder. By default, a new one under runs/.")
+    overwrite: bool = option(False, "Replace a run that is already there.")
+
+    def folder(self, kind: str) -> Path:
+        """A default name ends in a hash of the command, by which the same command finds its unfinished run."""
+        from heatproof.runs.folder import is_resumable
+
+        mark = f"{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
+        partial = sorted(Path("runs").glob(f"{kind}-*-{mark}.partial"))
+        earlier = [self.out] if self.out else [path.with_suffix("") for path in partial]
+        if unfinished := next(filter(is_resumable, earlier), None):
+            print(f"Going on with the unfinished run for {unfinished}.", file=sys.stderr)
+        return unfinished or self.out or Path("runs", f"{kind}-{datetime.now():%Y%m%d-%H%M%S}-{mark}")
+
+
+PANELS = dict.fromkeys(Subject.model_fields, "Model and data") | dict.fromkeys(
+    [*Output.model_fields, *RunSettings.model_fields], "Run"
+)
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command one option for each field of its `Settings` parameters."""
+    own = signature(command).parameters
+    groups: dict[str, type[Settings]] = {
+        name: each.annotation for name, each in own.items() if isinstance(each.annotation, type(Settings))
+    }
+    fields = {name: field for group in groups.values() for name, field in group.model_fields.items()}
 
     @wraps(command)
-    def spelt_out(**given: Any) -> None:
-        command(Subject(**{name: given.pop(name) for name in shared}), **given)
+    def run(**given: Any) -> None:
+        typed = {name: given.pop(name) for name in fields}
+        typed["device"] = typed.get("device") or "auto"  # Python calls leave the model where it is
+        for name, group in groups.items():
+            values = {field: typed[field] for field in group.model_fields if typed[field] is not None}
+            given[name] = group.of(values, lambda field: _flag(field, fields[field]))
+        try:
+            command(**given)
+        except SystemExit as stop:  # it would otherwise choose the status, and so open or close a gate
+            raise InputError(f"Your code called sys.exit({stop.code!r}) before the run had finished.") from stop
 
-    parameters = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in (*shared.values(), *own)]
-    vars(spelt_out)["__signature__"] = Signature(parameters)
-    spelt_out.__annotations__ = {each.name: each.annotation for each in parameters}
-    return spelt_out
+    parameters = [_parameter(*each) for each in fields.items()]
+    parameters += [each.replace(kind=Parameter.KEYWORD_ONLY) for name, each in own.items() if name not in groups]
+    vars(run)["__signature__"] = Signature(parameters)
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def _flag(name: str, field: FieldInfo) -> str:
+    extra = field.json_schema_extra
+    return f"--{(isinstance(extra, dict) and extra['flag']) or name.replace('_', '-')}"
+
+
+def _parameter(name: str, field: FieldInfo) -> Parameter:
+    """Options arrive as text, or as None where they were not given, and the settings model reads them."""
+    flag, is_switch = _flag(name, field), field.annotation in (bool, bool | None)
+    default = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+    declared = Option(
+        f"{flag}/--no-{flag[2:]}" if is_switch and default is not False else flag,
+        help=field.description,
+        metavar=" ",
+        show_default=False if is_switch or default in (None, "") else str(default),
+        rich_help_panel=PANELS.get(name),
+    )
+    kind: Any = Annotated[bool | None if is_switch else str | None, declared]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
