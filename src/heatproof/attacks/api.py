@@ -1,25 +1,27 @@
 """`heatproof.attack`."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from heatproof.arguments import checked
+from heatproof.attacks.criterion import Attacker, Batch
 from heatproof.attacks.goals import GOALS
-from heatproof.attacks.problem import AttackSettings
-from heatproof.attacks.recipes import Campaign
-from heatproof.attacks.search import Arena
-from heatproof.attacks.targets import make_target
-from heatproof.errors import choose, require_counts, unknown
-from heatproof.explainers.table import ExplainerLike, get_explainer
-from heatproof.models.inputs import Device, Inputs, Model, prepare
+from heatproof.attacks.recipes import get_attack
+from heatproof.attacks.targets import choose_target
+from heatproof.errors import choose
+from heatproof.explainers.base import naming_images
+from heatproof.explainers.table import get_explainer
+from heatproof.models.inputs import Inputs, Model, prepare
 from heatproof.runtime.state import isolated
+from heatproof.settings.attack import AttackSettings
+from heatproof.systems.module import ModuleSystem
 
-BATCHES_PER_CAMPAIGN = 2
-"""Later rounds take only the images that held, so a campaign needs more than one batch to fill theirs."""
+BATCHES_AT_ONCE = 2
+"""Later rounds take only the images that held, so it needs more than one batch to fill theirs."""
 
 
 @dataclass(frozen=True)
@@ -32,61 +34,54 @@ class Attacked:
     clean_maps: Tensor
     clean_predictions: Tensor
     prediction_as_wanted: Tensor
+    success: Tensor
 
 
-@checked
 def attack(
     model: Model,
     images: Any,
     labels: Any = None,
     goal: str = "dual-targeted",
-    recipe: str = "auto",
-    eps: float = 8 / 255,
+    recipe: Any = "auto",
+    eps: float | None = None,
     steps: int | None = None,
     seed: int = 0,
-    *,
-    explainer: ExplainerLike = "gradcam",
-    device: Device = None,
-    batch_size: int | None = None,
-    tuned: bool = True,
     **options: Any,
 ) -> Attacked:
     """Search each image's ε-ball for one goal. `options` are the other fields of `AttackSettings`."""
-    choose("goal", goal, GOALS)
-    settings = attack_settings(recipe=recipe, eps=eps, steps=steps, seed=seed, **options)
-    home = images.device if isinstance(images, Tensor) else "cpu"
-    with isolated(seed):
-        inputs = prepare(model, images, labels, device=device)
+    wanted = choose("goal", goal, GOALS)
+    settings = AttackSettings.of(options | {"recipe": recipe, "eps": eps, "steps": steps, "seed": seed})
+    method, home = get_attack(settings.recipe), images.device if isinstance(images, Tensor) else "cpu"
+    with isolated(settings.seed):
+        inputs = prepare(model, images, labels, device=settings.device, limit=settings.limit, seed=settings.seed)
+        system, attacker = set_up(inputs, settings)
         parts = []
-        for _, campaign in campaigns(inputs, build_arena(inputs, explainer, settings, tuned, batch_size), settings):
-            search, clean = campaign[goal], campaign.clean
-            found = search.best.images, search.best.maps, search.best.predictions
-            parts.append([part.to(home) for part in (*found, clean.maps, clean.predictions, search.met)])
+        for rows, pixels, truth in chunks(inputs, system.batch_size):
+            with naming_images(inputs.data, rows, pixels):
+                clean = system(pixels)
+                result = method.run(system, Batch(attacker, clean, truth), wanted)
+            found = result.best.images, result.best.maps, result.best.predictions, clean.maps, clean.predictions
+            parts.append([part.to(home) for part in (*found, ~result.score.missed, result.success)])
     return Attacked(*map(torch.cat, zip(*parts)))
 
 
-def attack_settings(**options: Any) -> AttackSettings:
-    names = [field.name for field in fields(AttackSettings)]
-    for name in options.keys() - names:
-        raise unknown("option", name, names)
-    return AttackSettings(**options)
+def set_up(inputs: Inputs, settings: AttackSettings) -> tuple[ModuleSystem, Attacker]:
+    explainer, size = get_explainer(settings.explainer), (inputs.probe.shape[2], inputs.probe.shape[3])
+    system = ModuleSystem.build(inputs.model, explainer, inputs.probe, settings.tuned, settings.batch_size)
+    grid = explainer(inputs.model, inputs.probe[:1]).attributions.shape[1:]
+    # The usual L2 radius is 0.5 at 32 pixels and about 3 at 224: the same change to a typical pixel.
+    usual = 8 / 255 if settings.norm == "linf" else math.sqrt(math.prod(size)) / 64
+    return system, Attacker(
+        usual if settings.eps is None else settings.eps,
+        choose_target(settings.target, size, (grid[0], grid[1]), settings.tau),
+        settings,
+        settings.steps or get_attack(settings.recipe).default_steps,
+        None if settings.target_class is None else inputs.class_number(settings.target_class),
+    )
 
 
-def build_arena(
-    inputs: Inputs,
-    explainer: ExplainerLike,
-    settings: AttackSettings,
-    tuned: bool = True,
-    batch_size: int | None = None,
-) -> Arena:
-    require_counts(batch_size=batch_size)
-    target = make_target(settings.target, (inputs.probe.shape[2], inputs.probe.shape[3]), settings.tau)
-    return Arena.build(inputs.model, get_explainer(explainer), target, inputs.probe, tuned, batch_size)
-
-
-def campaigns(inputs: Inputs, arena: Arena, settings: AttackSettings) -> Iterator[tuple[Tensor, Campaign]]:
+def chunks(inputs: Inputs, batch_size: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    """Row numbers, images and labels, as many as are attacked together."""
     data, device = inputs.data, inputs.model.device
-    aim = None if settings.target_class is None else inputs.class_number(settings.target_class)
-    for rows, images in data.batches(arena.batch_size * BATCHES_PER_CAMPAIGN, device):
-        labels = None if data.labels is None else data.labels[rows].to(device)
-        yield rows, Campaign(arena, settings, images, labels, aim)
+    for rows, images in data.batches(batch_size * BATCHES_AT_ONCE, device):
+        yield rows, images, None if data.labels is None else data.labels[rows].to(device)

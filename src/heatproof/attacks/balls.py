@@ -1,25 +1,13 @@
 """The images that an attacker may choose from."""
 
-import copy
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from heatproof.data.pixels import on_8_bit_grid
-
-
-class PerImage:
-    """State with one row per image in every tensor, so that finished images can be dropped from all of it."""
-
-    def __getitem__(self, rows: Any) -> Self:
-        part = copy.copy(self)
-        for key, value in vars(self).items():
-            if isinstance(value, PerImage) or (isinstance(value, Tensor) and value.ndim):
-                setattr(part, key, value[rows])
-        return part
+from heatproof.systems.base import PerImage
 
 
 def per_pixel(values: Tensor) -> Tensor:

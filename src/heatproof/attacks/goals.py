@@ -6,6 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from heatproof.metrics.figures import Threat
 from heatproof.metrics.maps import mass_centre, mse, top_pixels
 
 
@@ -18,6 +19,12 @@ class Goal:
     """Table 10's η. It has no row for `eo`, which borrows `pp`'s."""
     paper_gamma: float
     description: str
+
+    @property
+    def threats(self) -> set[Threat]:
+        """Those that it attacks. A goal that changes the prediction runs `po` wherever its own search fails."""
+        of_map: dict[str, set[Threat]] = {"keep": {"disguise"}, "match": {"redraw"}, "disrupt": {"move"}}
+        return of_map.get(self.explanation, set()) | ({"flip"} if self.prediction == "change" else set())
 
 
 GOALS = {

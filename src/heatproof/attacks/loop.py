@@ -1,4 +1,4 @@
-"""The one attack loop. Audits, defenses and extraction all hand it an objective and a step rule."""
+"""The one attack loop. Audits, defenses and extraction all hand it a loss and an optimiser."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,27 +7,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from heatproof.attacks.balls import Ball, PerImage, per_pixel
-from heatproof.attacks.rules import Rule
+from heatproof.attacks.balls import Ball, per_pixel
+from heatproof.attacks.criterion import Score
+from heatproof.attacks.optimisers import Optimiser
+from heatproof.systems.base import PerImage
+from heatproof.systems.surrogate import loss_gradient
 
 GPU_STEPS_BETWEEN_LOOKS = 8
 """Counting the finished images waits for the GPU."""
 
 
 @dataclass
-class Outcome:
-    """Per image, and lower is better for the attacker."""
+class Iterate:
+    """What a loss makes of the present images."""
 
     loss: Tensor
-    """What is differentiated."""
-    cost: Tensor | None = None
-    """What iterates are ranked by."""
+    """Per image. The attacker descends it."""
+    score: Score | None = None
+    """What iterates are ranked by, if not by the loss."""
     done: Tensor | None = None
 
 
 class Objective(PerImage, ABC):
     @abstractmethod
-    def __call__(self, images: Tensor, progress: float) -> Outcome: ...
+    def __call__(self, images: Tensor, progress: float) -> Iterate: ...
 
 
 class Loss(Objective):
@@ -36,58 +39,53 @@ class Loss(Objective):
     def __init__(self, loss: Callable[[Tensor], Tensor]) -> None:
         self.loss = loss
 
-    def __call__(self, images: Tensor, progress: float) -> Outcome:
-        return Outcome(self.loss(images))
+    def __call__(self, images: Tensor, progress: float) -> Iterate:
+        return Iterate(self.loss(images))
+
+
+@dataclass
+class Descent:
+    images: Tensor
+    trace: Score | None = None
+    """N×steps, as the search saw them."""
+    steps: Tensor | None = None
+    """How many each image took."""
 
 
 def descend(
-    objective: Objective,
-    rule: Rule,
-    ball: Ball,
-    start: Tensor,
-    steps: int,
-    keep_best: bool = False,
-    observe: Callable[[Tensor], None] | None = None,
-) -> Tensor:
-    """Return the last iterate, or with `keep_best` each image's best, on the 8-bit grid where it belongs there.
-
-    At the end, `observe` is given the N×steps costs, with NaN where an image had finished.
-    """
+    objective: Objective, optimiser: Optimiser, ball: Ball, start: Tensor, steps: int, keep_best: bool = False
+) -> Descent:
+    """End on the last iterate, or with `keep_best` on each image's best, on the 8-bit grid where it belongs there."""
     current = best = result = start
     rows = torch.arange(len(start), device=start.device)
-    lowest = torch.full_like(rows, torch.inf, dtype=torch.float32)
-    active = torch.ones_like(rows, dtype=torch.bool)
-    costs = lowest.new_full((steps + keep_best, len(start)), torch.nan)
+    active, taken = torch.ones_like(rows, dtype=torch.bool), torch.zeros_like(rows)
+    held = seen = Score(active, torch.full_like(rows, torch.inf, dtype=torch.float32))
+    trace = []
     for step in range(steps + keep_best):
         images = (ball.snap(current) if keep_best else current).detach().requires_grad_()
-        outcome = objective(images, step / steps)
-        cost = (outcome.loss if outcome.cost is None else outcome.cost).detach().float()
-        if observe:
-            costs[step].index_copy_(0, rows, cost.where(active, torch.nan))
+        found = objective(images, step / steps)
+        score = found.score or Score(torch.zeros_like(active), found.loss.detach().float())
         kept = None
         if keep_best:
-            better = active & (cost < lowest)
-            best, lowest = images.detach().where(per_pixel(better), best), cost.where(better, lowest)
-            if outcome.done is not None:
-                active = active & ~outcome.done
-                kept = _rows_to_keep(active, step)
-            if step == steps or (kept is not None and not len(kept)):
-                break
-        current = rule(ball, current, loss_gradient(outcome.loss, images), outcome.loss.detach(), step, steps)
+            # An image on which the model breaks down is kept, so that the real model gets to report it.
+            better = active & (score.beats(held) | score.distance.isnan())
+            best, held = images.detach().where(per_pixel(better), best), score.where(better, held)
+            score = held
+        seen = Score(seen.missed.index_copy(0, rows, score.missed), seen.distance.index_copy(0, rows, score.distance))
+        trace.append(seen)
+        taken = taken.index_add(0, rows, active.long())
+        if keep_best and found.done is not None:
+            active = active & ~found.done
+            kept = _rows_to_keep(active, step)
+        if step == steps or (kept is not None and not len(kept)):
+            break
+        current = optimiser(ball, current, loss_gradient(found.loss, images), found.loss.detach(), step, steps)
         if kept is not None:
             result = result.index_copy(0, rows, best)
-            objective, rule, ball = objective[kept], rule[kept], ball[kept]
-            current, best, rows, lowest, active = (each[kept] for each in (current, best, rows, lowest, active))
-    if observe:
-        observe(costs.T)
-    return result.index_copy(0, rows, best) if keep_best else current
-
-
-def loss_gradient(loss: Tensor, images: Tensor) -> Tensor:
-    if not loss.requires_grad:
-        return torch.zeros_like(images)
-    (gradient,) = torch.autograd.grad(loss.sum(), images, materialize_grads=True)
-    return gradient.nan_to_num(0, 0, 0).contiguous()
+            objective, optimiser, ball, held = objective[kept], optimiser[kept], ball[kept], held[kept]
+            current, best, rows, active = (each[kept] for each in (current, best, rows, active))
+    scores = Score(torch.stack([each.missed for each in trace], 1), torch.stack([each.distance for each in trace], 1))
+    return Descent(result.index_copy(0, rows, best) if keep_best else current, scores, taken)
 
 
 def _rows_to_keep(active: Tensor, step: int) -> Tensor | None:

@@ -1,8 +1,10 @@
 """The maps that a targeted attack tries to draw."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +12,11 @@ from torch import Tensor
 from heatproof.data.pictures import decode
 from heatproof.data.pixels import to_pixels
 from heatproof.data.preprocessing import Preprocessing
-from heatproof.errors import InputError, require_positive, unknown
+from heatproof.errors import InputError, unknown
 from heatproof.explainers.base import to_maps
+from heatproof.metrics.maps import mse
+from heatproof.runtime.randomness import seeded
+from heatproof.systems.surrogate import loss_gradient
 
 THRESHOLDS = {"square": 0.084, "left-half": 0.132, "right-half": 0.141}
 """τ: the MSE under which the first paper's annotators saw the target in a map."""
@@ -22,10 +27,23 @@ class Target:
     name: str
     map: Tensor
     tau: float | None
+    nearest: float = 0
+    """The lowest MSE to it that any map on the explainer's grid can reach."""
+
+    @property
+    def is_drawable(self) -> bool:
+        return self.nearest < 0.75 * (self.tau or THRESHOLDS["square"])
+
+
+def choose_target(target: Any, size: tuple[int, int], grid: tuple[int, int], tau: float | None = None) -> Target:
+    """The given target, or else the first of the usual ones that a map on `grid` can draw."""
+    options = (make_target(each, size, tau) for each in (THRESHOLDS if target is None else [target]))
+    fitted = (replace(option, nearest=_nearest_on_grid(option.map[None], grid)) for option in options)
+    first = next(fitted)
+    return next((each for each in chain([first], fitted) if each.is_drawable), first)
 
 
 def make_target(target: str | Path | Tensor, size: tuple[int, int], tau: float | None = None) -> Target:
-    require_positive(tau=tau)
     if isinstance(target, str) and target in THRESHOLDS:
         return Target(target, _drawn(target, size), tau or THRESHOLDS[target])
     if isinstance(target, Tensor):
@@ -38,6 +56,16 @@ def make_target(target: str | Path | Tensor, size: tuple[int, int], tau: float |
     if not scaled.any():
         raise InputError(f"The target {name} is one flat colour, which no map can be. Use a picture with contrast.")
     return Target(name, scaled, tau)
+
+
+def _nearest_on_grid(target: Tensor, grid: tuple[int, int]) -> float:
+    """Fit the grid to the target directly, with no model in the way."""
+    values = torch.nn.functional.adaptive_avg_pool2d(target, grid)
+    values, distances = values + 1e-3 * torch.rand(values.shape, generator=seeded("target")), []
+    for _ in range(30):
+        distances.append(mse(to_maps(values.requires_grad_(), target.shape[1:]), target).sum())
+        values = (values - 0.02 * loss_gradient(distances[-1], values).sign()).detach()
+    return min(distance.item() for distance in distances)
 
 
 def _drawn(name: str, size: tuple[int, int]) -> Tensor:

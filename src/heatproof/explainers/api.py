@@ -12,7 +12,7 @@ from torch import Tensor
 from heatproof.arguments import checked
 from heatproof.data.labels import read_labels
 from heatproof.errors import InputError
-from heatproof.explainers.base import Explained, Explainer
+from heatproof.explainers.base import Explained, Explainer, naming_images, require_finite
 from heatproof.explainers.perturbation import lime, rise
 from heatproof.explainers.table import ExplainerLike, get_explainer
 from heatproof.models.batching import fitting_batch_size
@@ -59,7 +59,9 @@ def explain_batches(
     model, explainer, size = fit_for_the_job(inputs, explainer, tuned)
     for rows, images in inputs.data.batches(size, model.device):
         chosen = None if wanted is None else wanted[rows].to(model.device)
-        yield rows, images, explainer(model, images, chosen)
+        with naming_images(inputs.data, rows, images):
+            found = require_finite(explainer(model, images, chosen), images)
+        yield rows, images, found
 
 
 def fit_for_the_job(inputs: Inputs, explainer: Explainer, tuned: bool = True) -> tuple[Classifier, Explainer, int]:

@@ -1,6 +1,7 @@
 """What every explainer takes and gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Literal
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from heatproof.data.imageset import ImageSet
+from heatproof.errors import InputError
 from heatproof.models.classifier import Classifier
 from heatproof.runtime.devices import in_halves
 
@@ -68,6 +71,34 @@ class Explainer:
 
             logits, attributions = map(torch.cat, zip(*in_halves(plainly, len(images))))
         return Explained(logits, attributions, tuple(images.shape[2:]))
+
+
+class NotFinite(InputError):
+    """Holds the image, by which `naming_images` finds its name."""
+
+    def __str__(self) -> str:
+        return "The model or its explainer gives NaN or infinity for an image."
+
+
+def require_finite(found: Explained, images: Tensor) -> Explained:
+    broken = ~(found.logits.isfinite().all(1) & found.attributions.flatten(1).isfinite().all(1))
+    if broken.any():
+        raise NotFinite(images[broken][0].cpu())
+    return found
+
+
+@contextmanager
+def naming_images(data: ImageSet, rows: Tensor, images: Tensor) -> Iterator[None]:
+    """Say which of these images the model broke down on, even if an attack had changed it."""
+    try:
+        yield
+    except NotFinite as error:
+        gap, at = (images.cpu() - error.args[0]).abs().flatten(1).mean(1).min(0)
+        which = f"{'a slightly changed copy of ' if gap else ''}image {data.name(int(rows[int(at)]))}"
+        raise InputError(
+            f"The model or its explainer gives NaN or infinity for {which}. Check the weights, mean and std, and any "
+            "division or logarithm in the forward pass."
+        ) from error
 
 
 def explained_classes(logits: Tensor, classes: Tensor | None) -> Tensor:

@@ -46,20 +46,6 @@ def get_explainer(method: ExplainerLike, **options: Any) -> Explainer:
     return replace(explainer, options=explainer.options | options)
 
 
-def is_differentiable(explainer: Explainer, model: Classifier, images: Tensor) -> bool:
-    if explainer.gradient != "unknown":
-        return explainer.gradient is not None
-    images = images[:1].clone().requires_grad_()
-    try:
-        attributions = explainer(model, images, differentiable=True).attributions
-        # A map that is differentiable only in the pixels, as gradient × input without its graph, does not count.
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
-        by_images, *by_weights = torch.autograd.grad(attributions.sum(), [images, *weights], allow_unused=True)
-    except (RuntimeError, InputError):  # it detaches, or goes through NumPy
-        return False
-    return by_images is not None and (not weights or any(each is not None for each in by_weights))
-
-
 def _custom(function: Any) -> Explainer:
     name = getattr(function, "__name__", type(function).__name__)
 
@@ -82,8 +68,6 @@ def _custom(function: Any) -> Explainer:
         channels_first = maps.ndim == 4 and maps.shape[1] in (1, images.shape[1])
         if not (maps.ndim == 3 or channels_first) or len(maps) != len(images):
             raise InputError(f"The explainer {name} must return N×H×W or N×C×H×W maps, but gave {tuple(maps.shape)}.")
-        if not maps.isfinite().all():
-            raise InputError(f"The explainer {name} returned NaN or infinity.")
         maps = at_least_float32(maps).to(images.dtype)
         return logits, maps if maps.ndim == 3 else maps.abs().sum(1)
 

@@ -6,16 +6,17 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from heatproof.attacks.balls import Ball, LInfinity, PerImage, per_pixel
+from heatproof.attacks.balls import Ball, LInfinity, per_pixel
+from heatproof.systems.base import PerImage
 
 
-class Rule(PerImage, ABC):
+class Optimiser(PerImage, ABC):
     @abstractmethod
     def __call__(self, ball: Ball, images: Tensor, gradient: Tensor, loss: Tensor, step: int, steps: int) -> Tensor:
         """Lower the loss."""
 
 
-class FixedSteps(Rule):
+class FixedSteps(Optimiser):
     """Madry et al.'s PGD."""
 
     def __init__(self, size: float | Tensor) -> None:
@@ -25,7 +26,7 @@ class FixedSteps(Rule):
         return ball.project(images - self.size * ball.steepest(gradient))
 
 
-class AnnealedAdam(Rule):
+class AnnealedAdam(Optimiser):
     """Adam with a short memory, on normalised gradients, with a rate that falls by cosine to ε/200.
 
     Min-max scaling makes map losses very sharp near their optimum, so the small last steps matter as much as the
@@ -60,7 +61,7 @@ class BriskAdam(AnnealedAdam):
     MEMORY, FALL = 0.5, 0.75
 
 
-class APGD(Rule):
+class APGD(Optimiser):
     """Croce and Hein 2020: steps of 2ε with momentum, halved for an image whenever its loss stalls."""
 
     best: Tensor

@@ -1,0 +1,140 @@
+"""`auto`: for each goal a list of rounds, each run on the images that still need it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from heatproof.attacks.base import Attack, AttackResult
+from heatproof.attacks.goals import GOALS
+from heatproof.attacks.searches import MOST_WRONG_CLASSES, FlipSearch, MapSearch, best_suited_classes
+from heatproof.systems.module import ModuleSystem
+
+WORTH_ANOTHER_ROUND = 0.003
+
+
+class State(NamedTuple):
+    system: ModuleSystem
+    result: AttackResult
+    gain: Tensor
+    """What the round before gained on each image."""
+
+
+class Round(NamedTuple):
+    name: str
+    attack: Attack[ModuleSystem]
+    images: Callable[[State], Tensor]
+
+
+def rounds_for(name: str) -> list[Round]:
+    goal = GOALS[name]
+    sibling = name.partition("-")[2]
+    opening = MapSearch("wanted", 0.6, "draw" if goal.explanation == "match" else "anticorrelate", restart=0)
+    bolder = MapSearch("held", 1.5, "invert")
+    longer = [Round("twice as long, while that helps", MapSearch("held", 0.6, length=2), _still_gaining)] * 3
+    if goal.explanation == "ignore":
+        return [Round("APGD on cross-entropy", FlipSearch(), _missed)] + [
+            Round(f"APGD toward wrong class {rank}", FlipSearch(rank, 1 if rank < 3 else 0.25), _missed_with(rank))
+            for rank in range(1, MOST_WRONG_CLASSES + 1)
+        ]
+    if goal.explanation == "keep":
+        return [
+            Round("make a wrong class draw the clean map", MapSearch("wanted", 0.3, "draw", restart=0), _aimed),
+            Round("take po's image where the prediction held", Borrow("po"), _missed),
+            Round("mend the map of the class that won", MapSearch("held", 0.3), _only_map_left),
+            *longer,
+        ]
+    if goal.prediction == "keep":
+        return [
+            Round("attack the predicted class's map", opening, _every),
+            Round("bolder steps from a new start", replace(bolder, restart=1), _unsettled),
+            *longer,
+        ]
+    if goal.prediction == "change":
+        return [
+            Round("attack a wrong class's map, and make it win", opening, _aimed),
+            Round("take po's image where the prediction held", Borrow("po"), _missed),
+            Round("bolder steps on the class that won", bolder, _only_map_left),
+            *longer,
+            Round("try the class whose map suits best", MapSearch("best-suited", 1.0, restart=3), _has_better_class),
+            Round("where the prediction held, attack the map alone", Borrow(f"pp-{sibling}"), _missed),
+        ]
+    return [
+        Round("take what keeping the prediction found", Borrow(f"pp-{sibling}", with_history=True), _every),
+        Round("take what changing it found", Borrow(f"dual-{sibling}"), _unsettled),
+        Round("go on, whichever class wins", MapSearch("predicted", 0.3, length=0.5), _unsettled),
+    ]
+
+
+class Auto(Attack[ModuleSystem]):
+    def improve(self, system: ModuleSystem, result: AttackResult, chosen: Tensor) -> AttackResult:
+        goal, gain = result.criterion.goal, torch.zeros_like(result.score.distance)
+        for view in system.through_each_surrogate()[: 1 if goal.explanation == "ignore" else None]:
+            for _, attack, images in rounds_for(goal.name):
+                before = result.score
+                result = attack.improve(view, result, chosen & images(State(view, result, gain)))
+                gain = result.score.gain_over(before)
+        return result
+
+
+@dataclass(frozen=True)
+class Borrow(Attack[ModuleSystem]):
+    """Offer another goal's images. If that goal has not been attacked yet, it is now, on the chosen images alone."""
+
+    goal: str
+    with_history: bool = False
+
+    def improve(self, system: ModuleSystem, result: AttackResult, chosen: Tensor) -> AttackResult:
+        rows, known = chosen.nonzero()[:, 0], result.known.get(self.goal)
+        if not len(rows):
+            return result
+        other = known or Auto().run(system, result.criterion.batch[rows], GOALS[self.goal])
+        result = result.offered(other.best[rows] if known else other.best, rows)
+        history = other.history if self.with_history else result.history.crediting(result.score, chosen)
+        return replace(result, history=history)
+
+
+def _every(state: State) -> Tensor:
+    return torch.ones_like(state.result.unsettled)
+
+
+def _unsettled(state: State) -> Tensor:
+    return state.result.unsettled
+
+
+def _aimed(state: State) -> Tensor:
+    """The trivial strategy names no class, and takes whichever `po` reaches."""
+    return state.result.unsettled & (state.result.criterion.attacker.settings.strategy != "trivial")
+
+
+def _missed(state: State) -> Tensor:
+    return state.result.score.missed
+
+
+def _missed_with(rank: int) -> Callable[[State], Tensor]:
+    """Only as many ranks as there are wrong classes. With a target class, two of them serve as restarts."""
+
+    def images(state: State) -> Tensor:
+        batch = state.result.criterion.batch
+        return _missed(state) & (rank < (batch.clean.logits.shape[1] if batch.attacker.target_class is None else 3))
+
+    return images
+
+
+def _only_map_left(state: State) -> Tensor:
+    return state.result.unsettled & ~_missed(state)
+
+
+def _still_gaining(state: State) -> Tensor:
+    return _only_map_left(state) & (state.gain > WORTH_ANOTHER_ROUND)
+
+
+def _has_better_class(state: State) -> Tensor:
+    system, result, _ = state
+    chosen = _only_map_left(state) & (result.criterion.attacker.target_class is None)
+    for rows in filter(len, chosen.nonzero()[:, 0].split(system.batch_size)):
+        best = result.best[rows]
+        chosen[rows] = best_suited_classes(system, result.criterion[rows], best) != best.predictions
+    return chosen

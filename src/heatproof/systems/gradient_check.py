@@ -1,0 +1,134 @@
+"""The gradients that an attack follows, held against finite differences of the real model and explainer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from heatproof.errors import InputError
+from heatproof.explainers.base import Explained, Explainer
+from heatproof.metrics.logits import margin
+from heatproof.models.classifier import Classifier
+from heatproof.runtime.randomness import seeded
+from heatproof.systems.surrogate import Surrogate, loss_gradient
+
+TOLERATED_ERROR = 0.4
+"""Relative to the real change. A gradient of zero has an error of 1."""
+FEWEST_TRIALS, MOST_TRIALS = 12, 32
+
+Function = Callable[[Tensor, Tensor], Tensor]
+"""Images and their classes to one number each."""
+
+
+@dataclass(frozen=True)
+class GradientCheck:
+    """Each trial moves an image a quarter of the way along a ray to a random corner of its ε-ball."""
+
+    model: Classifier
+    surrogate: Surrogate
+    images: Tensor
+    batch_size: int
+    reach: float = 8 / 255
+    """How far the attack may move a typical pixel."""
+
+    def prediction_error(self) -> float:
+        real, followed = ((lambda x, c, net=net: margin(net(x), c)) for net in (self.model, self.surrogate.model))
+        return self._error(real, followed)
+
+    def map_error(self) -> float:
+        """A map made of gradients jumps wherever a ReLU flips, so its smoothed gradient need only point the way."""
+        explainer = self.surrogate.explainer
+
+        def real(images: Tensor, classes: Tensor) -> Tensor:
+            return _projection(explainer(self.model, images, classes))
+
+        def followed(images: Tensor, classes: Tensor) -> Tensor:
+            return _projection(self.surrogate(images, classes))
+
+        if explainer.gradient == "curved" or (explainer.foreign and self._is_smoothed(followed)):
+            return self._share_misled(real, followed)
+        return self._error(real, followed)
+
+    def _error(self, real: Function, followed: Function) -> float:
+        """A true gradient, integrated along a step, gives the real change however curved the model is."""
+        starts, steps = self._trials
+        actual = self._values(real, starts + steps) - self._values(real, starts)
+        for points in (2, 8):  # more points mend the integral of a true gradient, and not of a wrong one
+            slopes = sum(self._slopes(followed, starts + steps * (at + 0.5) / points) for at in range(points))
+            gains = (slopes / points * steps).flatten(1).double()
+            # Each trial is measured against its own scale, so that one steep image cannot hide the others.
+            scale = (gains.square().sum(1) + actual.double().square()).sqrt().clamp_min(1e-30)
+            error = ((gains.sum(1) - actual) / scale).norm() / (actual / scale).norm()
+            if error < TOLERATED_ERROR:
+                break
+        return error.nan_to_num(1, 1).item()
+
+    def _share_misled(self, real: Function, followed: Function) -> float:
+        """The share of trials in which a step along the gradient gains no more than a random step."""
+        starts, steps = self._trials
+        uphill = (starts + self._slopes(followed, starts).sign() * steps.abs().max()).clamp(0, 1)
+        before, led, random = (self._values(real, images) for images in (starts, uphill, starts + steps))
+        return (led - before <= (random - before).abs()).float().mean().item()
+
+    def _is_smoothed(self, followed: Function) -> bool:
+        """Does the gradient come mostly from softplus? If not, it is exact or a part of it is missing."""
+
+        def unsmoothed(images: Tensor, classes: Tensor) -> Tensor:
+            return _projection(self.surrogate.explainer(self.model, images, classes, differentiable=True))
+
+        smooth, plain = (self._slopes(function, self._trials[0][:2]) for function in (followed, unsmoothed))
+        return bool((smooth - plain).norm() > 0.5 * smooth.norm())
+
+    @cached_property
+    def _trials(self) -> tuple[Tensor, Tensor]:
+        """Starting points and steps. Both are whole 8-bit levels, as the attack's own images are."""
+        count = min(MOST_TRIALS, max(FEWEST_TRIALS, len(self.images)))
+        images = self.images[torch.arange(count) % len(self.images)]
+        signs = torch.randint(2, images.shape, generator=seeded("gradient check")).to(images) * 2 - 1
+        length = min(self.reach, max(1, round(self.reach * 255 / 4)) / 255)
+        along = (torch.arange(count) % min(4, round(self.reach / length))).to(images).view(-1, 1, 1, 1)
+        starts, ends = ((images + signs * length * at).clamp(0, 1) for at in (along, along + 1))
+        return starts, ends - starts
+
+    @cached_property
+    def _classes(self) -> Tensor:
+        with torch.no_grad():
+            return torch.cat([self.model(part).argmax(1) for part in self._trials[0].split(self.batch_size)])
+
+    def _values(self, function: Function, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            return torch.cat([function(*part) for part in self._batches(images)])
+
+    def _slopes(self, function: Function, images: Tensor) -> Tensor:
+        parts = self._batches(images.detach().requires_grad_())
+        return torch.cat([loss_gradient(function(part, classes), part) for part, classes in parts])
+
+    def _batches(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(images.split(self.batch_size), self._classes[: len(images)].split(self.batch_size)))
+
+
+def has_graph(explainer: Explainer, model: Classifier, images: Tensor) -> bool:
+    """Whether autograd gives the map any gradient, right or wrong."""
+    if explainer.gradient != "unknown":
+        return explainer.gradient is not None
+    images = images[:2].clone().requires_grad_()
+    try:
+        return bool(loss_gradient(_projection(Surrogate(model, explainer)(images, None)), images).any())
+    except (RuntimeError, InputError):  # it goes through NumPy
+        return False
+
+
+def is_differentiable(explainer: Explainer, model: Classifier, images: Tensor) -> bool:
+    """A user's explainer is so only if its gradient is also the right one."""
+    check = GradientCheck(model, Surrogate(model, explainer), images, batch_size=len(images))
+    return has_graph(explainer, model, images) and (not explainer.foreign or check.map_error() < TOLERATED_ERROR)
+
+
+def _projection(found: Explained) -> Tensor:
+    """One fixed random feature of each map. Like a served map, it ignores the attributions' scale and offset."""
+    maps = found.attributions.relu().flatten(1)
+    maps = F.normalize(maps - maps.mean(1, keepdim=True), eps=1e-30)
+    return maps @ torch.randn(maps.shape[1], generator=seeded("projection")).to(maps)
