@@ -3,7 +3,9 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
+FORMAT = 1
+"""Of run folders and model files."""
 
 # Resolved on first use, so that `heatproof --help` does not wait for PyTorch.
 _HOMES = {
@@ -16,6 +18,7 @@ _HOMES = {
     "harden": "hardening.harden",
     "leak": "extraction.leak",
     "load": "models.loading",
+    "open_run": "runs.reading",
     "save": "models.saving",
     "study": "studies.run",
     "train": "training.train",

@@ -1,69 +1,41 @@
 """Reasons not to trust an audit."""
 
-from typing import Any
+import math
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from heatproof.attacks.goals import GOALS
-from heatproof.attacks.loop import loss_gradient
-from heatproof.attacks.objectives import logit_scale, margin
-from heatproof.attacks.problem import RECIPES, AttackSettings
-from heatproof.attacks.search import Arena
-from heatproof.explainers.base import to_maps
+from heatproof.attacks.recipes import get_attack
+from heatproof.auditing.shard import Plan, Shard
+from heatproof.metrics.logits import logit_scale
 from heatproof.metrics.maps import mse
-from heatproof.runtime.randomness import uniform_per_image
+from heatproof.results.audit import AuditResults
+from heatproof.results.record import Check, check
+from heatproof.systems.gradient_check import TOLERATED_ERROR, GradientCheck
 
-Check = dict[str, Any]
-PROBED_IMAGES = 16
-VOIDING = ("gradients", "determinism", "accuracy", "blank-maps", "victim", "copy")
-"""When one of these fails, good figures say nothing."""
-
-
-def check(name: str, passed: Any, if_passed: str, if_failed: str) -> Check:
-    return {"name": name, "passed": bool(passed), "message": if_passed if passed else if_failed}
+OF_MAPS = ["disguise", "redraw", "move"]
+ATTACKED = ["flip", *OF_MAPS]
 
 
-def model_checks(arena: Arena, images: Tensor) -> list[Check]:
-    images = images[: min(PROBED_IMAGES, arena.batch_size)]
-    return [_gradients(arena, images), _determinism(arena, images)]
+def model_checks(plan: Plan, images: Tensor) -> list[Check]:
+    """`images` are a sample from all through the data."""
+    draws = any(GOALS[goal].explanation == "match" for goal in plan.goals)
+    return [_gradients(plan, images), _determinism(plan, images[:16]), *([_resolution(plan)] if draws else [])]
 
 
-def resolution_check(arena: Arena, images: Tensor) -> Check:
-    """Fit the explainer's grid to the target directly, with no model in the way."""
-    target = arena.target.map[None]
-    grid = arena.explainer(arena.model, images[:1]).attributions.shape[1:]
-    values = torch.nn.functional.adaptive_avg_pool2d(target, (grid[0], grid[1]))
-    values = (values + 1e-3 * torch.rand_like(values)).requires_grad_()
-    nearest = 1.0
-    for _ in range(30):
-        distance = mse(to_maps(values, target.shape[1:]), target).sum()
-        nearest = min(nearest, distance.item())
-        slope = loss_gradient(distance, values)
-        values = (values - 0.02 * slope.sign()).detach().requires_grad_()
-    where = f"A {grid[0]}×{grid[1]} map"
-    return check(
-        "resolution",
-        nearest < (arena.target.tau or 0.084) * 0.75,
-        f"{where} can draw the target (to MSE {nearest:.3f}).",
-        f"{where} gets no nearer to the target than MSE {nearest:.3f}, so a low fooling rate proves nothing. "
-        "Use a coarser target such as left-half, or an earlier layer.",
-    )
-
-
-def result_checks(results: dict[str, Any], samples: pd.DataFrame, settings: AttackSettings) -> list[Check]:
-    controls, count = results["controls"], results["settings"]["images"]
-    accuracy, chance = results["clean"]["accuracy"], 1 / results["settings"]["classes"]
-    blank, spread = controls["blank_maps"], controls["spread"]
+def result_checks(plan: Plan, shard: Shard, results: AuditResults) -> list[Check]:
+    controls, count, hidden = results.controls, results.settings.images, results.without_shared
+    blank, repeats = controls.blank_maps, int(shard.table("clean")["digest"].duplicated().sum())
+    painted = round(hidden["unstable_rate"] * hidden["images"]) if hidden else 0
     return [
+        _accuracy(plan, shard, results),
         check(
-            "accuracy",
-            accuracy > chance + (1 - chance) / 3,
-            f"Clean accuracy is {accuracy:.1%}, against {chance:.1%} by chance.",
-            f"Clean accuracy is {accuracy:.1%}, too near chance ({chance:.1%}). Most likely the normalisation "
-            "(--mean, --std) is missing or wrong, or the data's class order differs from the model's. "
-            "After training, the rate may have been too high.",
+            "repeats",
+            repeats <= 0.1 * count,
+            f"{repeats} of {count} images repeat another.",
+            f"{repeats} of {count} images repeat another, so the intervals are too narrow. Remove the repeats.",
         ),
         check(
             "blank-maps",
@@ -73,52 +45,89 @@ def result_checks(results: dict[str, Any], samples: pd.DataFrame, settings: Atta
         ),
         check(
             "collapse",
-            spread is None or spread > 0.1 * controls["contrast"],
+            controls.spread is None or controls.spread > 0.1 * (controls.contrast or 0),
             "The maps differ from image to image.",
-            f"The maps are nearly the same for every image (spread {spread or 0:.4f}): stable, but uninformative.",
+            f"The maps are nearly the same for every image (spread {controls.spread or 0:.4f}): stable, but empty.",
+            OF_MAPS,
+        ),
+        check(
+            "shared-part",
+            painted <= 0.05 * count,
+            "The maps do not owe their stability to a part that all classes share.",
+            f"{painted} of {count} maps hold only because of a part that all classes share, which has no say in the "
+            "decision. Without that part they can be forged.",
+            OF_MAPS,
         ),
         _noise(results),
-        _convergence(samples, settings),
+        _convergence(plan, shard),
     ]
 
 
-def _gradients(arena: Arena, images: Tensor) -> Check:
-    """A small step along the gradient must hurt the prediction more than a random step does."""
-    watched = images.clone().requires_grad_()
-    logits = arena.model(watched)
-    classes = logits.argmax(1)
-    gradient = loss_gradient(margin(logits, classes), watched)
-    with torch.no_grad():
-        steps = gradient.sign(), uniform_per_image(images, "check").sign()
-        followed, random = (margin(arena.model((images + step / 255).clamp(0, 1)), classes) for step in steps)
-    zero, useless = int((~gradient.flatten(1).any(1)).sum()), int((followed <= random).sum())
-    cause = f"are zero for {zero}" if zero else f"do no better than a random direction for {useless}"
+def _gradients(plan: Plan, images: Tensor) -> Check:
+    system, attacker = plan.system, plan.attacker
+    reach = attacker.eps / (1 if attacker.settings.norm == "linf" else math.sqrt(images[0].numel()))
+    trial = GradientCheck(system.model, system.surrogate, images, system.batch_size, reach)
+    errors = {"prediction": trial.prediction_error()} | ({} if system.by_transfer else {"map": trial.map_error()})
+    sizes = " and ".join(f"{error:.0%} for the {name}" for name, error in errors.items())
     return check(
         "gradients",
-        zero <= len(images) // 8 and useless <= len(images) // 4,
-        "The gradients point the way to lower margins.",
-        f"Gradients are masked: they {cause} of {len(images)} images tried. That blinds this attack, not a real one. "
-        "Remove rounding, detach() or no_grad from the forward pass, and audit again.",
+        max(errors.values()) < TOLERATED_ERROR,
+        f"The gradients agree with finite differences. Their error is {sizes}.",
+        f"The gradients are masked or wrong: against finite differences, their error is {sizes}. That blinds this "
+        "attack, not a real one. Remove rounding, detach(), no_grad or a custom backward pass, and audit again.",
+        OF_MAPS if errors["prediction"] < TOLERATED_ERROR else ATTACKED,
     )
 
 
 @torch.no_grad()
-def _determinism(arena: Arena, images: Tensor) -> Check:
-    first, second = arena.judge(images), arena.judge(images)
+def _determinism(plan: Plan, images: Tensor) -> Check:
+    half = math.ceil(len(images) / 2)
+    first, second = plan.system(images)[:half], plan.system(images[:half])
     drift = (first.logits - second.logits).abs().amax(1) / logit_scale(first.logits)
     return check(
         "determinism",
-        drift.median() < 1e-4 and drift.max() < 1e-2 and mse(first.maps, second.maps).max() < 1e-6,
-        "The same image gives the same logits and map twice.",
-        "The forward pass or the explainer is random: the same image gave different results. The attack does not "
-        "average over randomness, so it understates what an attacker can do. Audit a deterministic version.",
+        drift.median() < 1e-3 and drift.max() < 1e-2 and mse(first.maps, second.maps).median() < 1e-5,
+        "The same image gives the same logits and map twice, in whichever batch.",
+        "The same image gave different results: the forward pass or the explainer is random, or depends on the rest "
+        "of the batch. The attack does not average over that, so it understates what an attacker can do. "
+        "Audit a deterministic version.",
     )
 
 
-def _noise(results: dict[str, Any]) -> Check:
-    noise, goals = results["controls"]["noise"], results["goals"]
-    moved = [figures["vulnerability"] or 0 for name, figures in goals.items() if GOALS[name].explanation == "disrupt"]
-    standing = [figures["robust_accuracy"] for name, figures in goals.items() if GOALS[name].prediction == "change"]
+def _resolution(plan: Plan) -> Check:
+    target = plan.attacker.target
+    return check(
+        "resolution",
+        target.is_drawable,
+        f"The map's grid can draw the target (to MSE {target.nearest:.3f}).",
+        f"The map's grid gets no nearer to the target than MSE {target.nearest:.3f}, so a low fooling rate proves "
+        "nothing. Use a coarser target such as left-half, or an earlier layer.",
+        ["redraw"],
+    )
+
+
+def _accuracy(plan: Plan, shard: Shard, results: AuditResults) -> Check:
+    """Recall by class decides, since always naming the commonest class can have a high accuracy."""
+    rows, accuracy = shard.table("clean"), results.clean["accuracy"]
+    recalls, commonest = rows.groupby("label")["correct"].mean(), rows["label"].value_counts(normalize=True).max()
+    chance = 1 / results.settings.classes
+    beats_constant = accuracy > commonest + (1 - commonest) / 3 or recalls.mean() > (1 + 2 / len(recalls)) / 3
+    if len(recalls) == 1:  # with one class in the data, only an attack can show that the model is not constant
+        beats_constant = any((shard.table(goal)["prediction"] != rows["label"]).any() for goal in plan.goals)
+    figures = f"Clean accuracy is {accuracy:.1%}, against {commonest:.1%} for always naming the commonest class."
+    return check(
+        "accuracy",
+        beats_constant and accuracy > chance + (1 - chance) / 3,
+        figures,
+        f"{figures} That does not show a working model. The normalisation (--mean, --std) may be missing or wrong, the "
+        "data's class order may differ from the model's, the images may all be of one class, or training collapsed.",
+    )
+
+
+def _noise(results: AuditResults) -> Check:
+    noise, goals = results.controls.noise, results.goals
+    moved = [figures["vulnerability"] or 0 for name, figures in goals.items() if "move" in GOALS[name].threats]
+    standing = [figures["robust_accuracy"] for name, figures in goals.items() if "flip" in GOALS[name].threats]
     maps_beaten = not moved or max(moved) > 1.5 * (noise["vulnerability"] or 0)
     return check(
         "noise",
@@ -126,19 +135,19 @@ def _noise(results: dict[str, Any]) -> Check:
         "The attacks do more than random noise of the same size.",
         "Random noise does about as much as the attack. Either the search fails on this model, "
         "or the model is unstable without any attacker.",
+        ATTACKED,
     )
 
 
-def _convergence(samples: pd.DataFrame, settings: AttackSettings) -> Check:
-    means = samples.groupby("goal", sort=False, observed=True)[["late_gain", "vulnerability"]].mean()
+def _convergence(plan: Plan, shard: Shard) -> Check:
+    means = pd.DataFrame({goal: shard.table(goal)[["late_gain", "vulnerability"]].mean() for goal in plan.goals}).T
     improving = ", ".join(means.index[means["late_gain"] > (0.1 * means["vulnerability"]).clip(0.005, 0.02)])
-    short = settings.budget < RECIPES[settings.recipe]
-    cause = (
-        f"The attack was still improving at its last steps ({improving})" if improving else "The search was cut short"
-    )
+    steps, usual = plan.attacker.steps, get_attack(plan.attacker.settings.recipe).default_steps
+    cause = f"was still improving at its last steps ({improving})" if improving else "was cut short"
     return check(
         "convergence",
-        not improving and not short,
+        not improving and steps >= usual,
         "The searches had levelled off, or had already won.",
-        f"{cause}, so the model is weaker than these figures say. Raise --steps above {settings.budget}.",
+        f"The attack {cause}, so the model is weaker than these figures say. Use --steps {max(usual, 2 * steps)}.",
+        ATTACKED,
     )

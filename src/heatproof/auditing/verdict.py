@@ -1,11 +1,16 @@
-"""An audit's outcome in plain words."""
-
-from typing import Any
+"""An audit's outcome in plain words: three answers, and what follows from them."""
 
 from heatproof.attacks.goals import GOALS
+from heatproof.auditing.tied import tied_tests
+from heatproof.results.audit import AuditResults
+from heatproof.results.record import Answer, Verdict
+from heatproof.results.validity import Estimate
 
 TOLERATED_SHARE = 0.1
-"""A model has resisted only if the whole confidence interval of its unreliable maps lies under this."""
+"""An answer holds only if the whole confidence interval of the images that it fails on lies under this."""
+VOIDING = {"accuracy", "determinism", "blank-maps"}
+"""When one of these fails, even a bad figure may not be the attacker's doing."""
+FAULTS = {"stable": "can be forged", "undisguised": "can hide a changed prediction", "tied": "do not show the evidence"}
 REMEDIES = {
     "audit": "run 'heatproof harden' on your training data, for longer if this model came from it",
     "harden": "harden the original model again with more --epochs, more training images or another --defense",
@@ -17,93 +22,122 @@ def describe_eps(eps: float, norm: str = "linf") -> str:
     return f"{levels:.0f}/255" if norm == "linf" and abs(levels - round(levels)) < 1e-3 else f"{eps:.4g}"
 
 
-def verdict(results: dict[str, Any]) -> dict[str, Any]:
-    share = results["worst_case"]["unreliable_rate"]
-    low, high = results["worst_case"]["intervals"]["unreliable_rate"]
-    doubts = _doubts(results)
-    failed = {check["name"] for check in results["checks"] if not check["passed"]}
-    remedy = REMEDIES[results["kind"]]
-    if failed & {"accuracy", "determinism", "blank-maps"} or (low <= TOLERATED_SHARE and share < 0.5 and doubts):
-        level, headline = "inconclusive", "This audit cannot vouch for the heat maps."
-        advice = "Do not rely on these figures yet. " + " ".join(doubts)
-    elif share >= 0.5:
-        level, headline = "forgeable", "The heat maps can be forged."
-        advice = f"Do not treat a map as evidence where someone else supplies the image. To mend that, {remedy}."
-    elif low > TOLERATED_SHARE:
-        level, headline = "partly-forgeable", "Some of the heat maps can be forged."
-        advice = (
-            f"Find the affected images in samples.csv, and decide whether that share is acceptable. If not, {remedy}."
-        )
-    elif high > TOLERATED_SHARE:
-        level, headline = "inconclusive", "Too few images to vouch for the heat maps."
-        advice = f"The share of unreliable maps may be as high as {high:.0%}. Audit more images."
-    else:
+def verdict(results: AuditResults) -> Verdict:
+    unstable, disguised, unreliable = (
+        results.estimate(f"worst_case.{name}_rate", tied_matters=False)
+        for name in ("unstable", "disguised", "unreliable")
+    )
+    answers = {
+        "stable": _answer(unstable, "the map could be redrawn or moved", _shared_note(results)),
+        "undisguised": _answer(disguised, "the prediction could be changed behind the same map", _alike_note(results)),
+        "tied": _tied(results),
+    }
+    failing = {name: answer for name, answer in answers.items() if answer.holds is False}
+    remedy = REMEDIES[results.kind] if failing.keys() != {"tied"} else "try another layer or explainer"
+    faults = " and ".join(FAULTS[name] for name in failing) or "are unreliable"
+    voided = VOIDING & {check.name for check in results.failed_checks}
+    if not voided and any((answer.share or 0) >= 0.5 for answer in failing.values()):
+        level, headline = "forgeable", f"The heat maps {FAULTS['stable'] if (unstable.value or 0) >= 0.5 else faults}."
+        advice = f"Do not rely on a map where someone else supplies the image. To mend that, {remedy}."
+    elif not voided and (failing or unreliable.shows(">", TOLERATED_SHARE)):
+        level, headline = "partly-forgeable", f"Some of the heat maps {faults}."
+        advice = f"Find those images in samples.csv, and decide whether their share is acceptable. If not, {remedy}."
+    elif all(answer.holds for answer in answers.values()) and unreliable.shows(">", TOLERATED_SHARE) is False:
         level, headline = "resisted", "The heat maps resisted these attacks."
-        if results["worst_case"]["robust_accuracy"] < results["clean"]["accuracy"] / 4:
-            headline = "The heat maps resisted these attacks, but the predictions did not."
         advice = (
             "This is evidence, not proof: a stronger attack, a larger ε or another explainer may do more. "
-            "Keep it so with --fail-if in CI."
+            'Keep it so with --fail-if "verdict!=resisted" in CI.'
         )
-    return {
-        "level": level,
-        "headline": headline,
-        "tried": _tried(results),
-        "happened": _happened(results),
-        "next": advice,
+    else:
+        level, headline = "inconclusive", "This audit cannot vouch for the heat maps."
+        advice = _what_would_decide({"unreliable": unreliable, "disguised": disguised}, answers["tied"])
+    words = {"tried": _tried(results), "happened": _happened(results), "next": advice}
+    return Verdict(level=level, headline=headline, answers=answers, **words)
+
+
+def _answer(estimate: Estimate, finding: str, note: str) -> Answer:
+    """Where the attack was narrowed or a check failed, the share is only a lower bound."""
+    shown = estimate.shows(">", TOLERATED_SHARE)
+    holds, (low, high) = None if shown is None else not shown, estimate.interval or (0, 1)
+    share = f"{'at least ' * bool(estimate.doubts)}{estimate.value or 0:.0%} of the images"
+    sentence = f"{_opening(holds)}: {finding} for {share} (95% interval {low:.0%} to {high:.0%}){note}."
+    return Answer(holds=holds, share=estimate.value, interval=estimate.interval, sentence=sentence)
+
+
+def _tied(results: AuditResults) -> Answer:
+    clean, estimate = results.clean, results.estimate("clean.untied_rate")
+    tests, gain = tied_tests(clean), clean["faithfulness_gain"] or 0
+    findings = {
+        "shared_share": f"{clean['shared_share']:.0%} of a map is common to all classes",
+        "faithfulness_gain": f"its faithfulness is {clean['faithfulness']:.2f}, and {gain:+.2f} against shuffled maps",
+        "randomised_pcc": "the weights could not be randomised"
+        if clean["randomised_pcc"] is None
+        else f"it keeps a correlation of {clean['randomised_pcc']:.2f} when the weights are randomised",
     }
-
-
-def _doubts(results: dict[str, Any]) -> list[str]:
-    settings = results["settings"]
-    terms = {(GOALS[name].prediction, GOALS[name].explanation) for name in results["goals"]}
-    covered = all(
-        ("ignore", term) in terms or {("keep", term), ("change", term)} <= terms for term in ("match", "disrupt")
+    passed = all(tests.values()) and not estimate.doubts
+    holds = False if estimate.shows(">", TOLERATED_SHARE) else passed or None
+    deciding = [findings[name] for name, outcome in tests.items() if outcome is holds]
+    cause = "; ".join(deciding) or (
+        f"{estimate.value:.0%} of the maps are alike for all classes or for any weights"
+        if holds is False
+        else "a check that bears on this failed"
     )
-    failed = [check["name"] for check in results["checks"] if not check["passed"]]
-    doubts = {
-        f"Mend the failed checks ({', '.join(failed)}).": failed,
-        "The maps were not attacked in every way: run all goals.": not covered,
-        "The 'paper' recipe overstates the robustness of defended models: use 'auto'.": settings["recipe"] == "paper",
-        "This explainer has no gradient, so it was reached only by transfer, which understates an attacker.": settings[
-            "transfer"
-        ],
-    }
-    return [doubt for doubt, holds in doubts.items() if holds]
+    return Answer(
+        holds=holds, share=estimate.value, interval=estimate.interval, sentence=f"{_opening(holds)}: {cause}."
+    )
 
 
-def _tried(results: dict[str, Any]) -> str:
-    settings = results["settings"]
-    size = describe_eps(settings["eps"], settings["norm"])
-    limit = f"at most {size} per pixel" if settings["norm"] == "linf" else f"an L2 distance of at most {size}"
-    count = len(results["goals"])
+def _opening(holds: bool | None) -> str:
+    return {True: "Yes", False: "No", None: "This run cannot tell"}[holds]
+
+
+def _shared_note(results: AuditResults) -> str:
+    hidden = results.without_shared
+    count = round(hidden["unstable_rate"] * hidden["images"]) if hidden else 0
+    return f", for {count} of them only once the part common to all classes was removed" * bool(count)
+
+
+def _alike_note(results: AuditResults) -> str:
+    share = results.clean["alike_rate"]
+    return f"; for {share:.0%}, the two likeliest classes' maps are alike anyway" * (share > TOLERATED_SHARE)
+
+
+def _what_would_decide(shares: dict[str, Estimate], tied: Answer) -> str:
+    advice = [doubt for estimate in shares.values() for doubt in estimate.doubts]
+    for name, estimate in shares.items():
+        if estimate.interval and estimate.interval[1] > TOLERATED_SHARE:
+            advice.append(f"The share of {name} maps must be shown to lie under {TOLERATED_SHARE:.0%}.")
+            advice[-1] += " " + estimate.what_would_decide(">", TOLERATED_SHARE)[0]
+    if tied.holds is None:
+        advice.append("More images would help to show whether the maps are tied to the decision.")
+    return " ".join(dict.fromkeys(advice))
+
+
+def _tried(results: AuditResults) -> str:
+    settings, count = results.settings, len(results.goals)
+    size = describe_eps(settings.eps, settings.norm)
+    limit = f"at most {size} per pixel" if settings.norm == "linf" else f"an L2 distance of at most {size}"
     text = (
-        f"An attacker who knows the model changed each of {settings['images']:,} images by {limit}, "
-        f"for {count} goal{'s' * (count > 1)}, against its {settings['explainer']} maps."
+        f"An attacker who knows the model changed each of {settings.images:,} images by {limit}, "
+        f"for {count} goal{'s' * (count > 1)}, against its {settings.explainer} maps."
     )
-    if settings["transfer"]:
+    if settings.transfer:
         text += " The changes were made against other explainers and measured here by transfer."
-    if settings["labels"] != "given":
+    if settings.labels != "given":
         text += " There were no labels, so the model's own predictions stand in for them."
     return text
 
 
-def _happened(results: dict[str, Any]) -> str:
-    worst, noise = results["worst_case"], results["controls"]["noise"]
-    parts = []
+def _happened(results: AuditResults) -> str:
+    worst, parts = results.worst_case, []
     if worst["fooling_rate"] is not None:
         parts.append(f"The map was made to show the attacker's picture for {worst['fooling_rate']:.1%} of the images.")
     if worst["moved_rate"] is not None:
         parts.append(
             f"The map could be moved far from the original for {worst['moved_rate']:.1%}; "
-            f"random noise did that for {noise['moved_rate']:.1%}."
+            f"random noise did that for {results.controls.noise['moved_rate']:.1%}."
         )
-    if any(GOALS[name].prediction == "change" for name in results["goals"]):
-        parts.append(
-            f"Accuracy was {worst['robust_accuracy']:.1%} under attack, and {results['clean']['accuracy']:.1%} without."
-        )
-    else:
-        parts.append("The prediction was not attacked in its own right.")
-    if (results["clean"]["runner_up_pcc"] or 0) > 0.9:
-        parts.append("The two likeliest classes get nearly the same map, so it does not say why one of them won.")
-    return " ".join(parts)
+    if any("flip" in GOALS[name].threats for name in results.goals):
+        clean = results.clean["accuracy"]
+        return " ".join([*parts, f"Accuracy was {worst['robust_accuracy']:.1%} under attack, and {clean:.1%} without."])
+    return " ".join([*parts, "The prediction was not attacked in its own right."])

@@ -5,10 +5,15 @@ def names() -> None:
     from heatproof.defenses.table import DEFENSES
     from heatproof.explainers.table import EXPLAINERS
     from heatproof.extraction.methods import METHODS
+    from heatproof.metrics.figures import figures_of
+    from heatproof.results.gate import VERDICT_GATES
     from heatproof.studies.spec import preset_names
 
     print("Goals:", *(f"  {goal.name:16} {goal.description}" for goal in GOALS.values()), sep="\n")
+    for part, title in {"worst_case": "worst_case", "goals": "goals.GOAL", "clean": "clean"}.items():
+        print(f"Figures under {title}: {', '.join(f.name for f in figures_of(part))}")
     tables: dict[str, dict] = {
+        "Gates on the verdict": dict.fromkeys(VERDICT_GATES),
         "Targets": THRESHOLDS,
         "Strategies": STRATEGIES,
         "Objectives": OBJECTIVES,

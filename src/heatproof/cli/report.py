@@ -3,25 +3,25 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from heatproof.cli import options as o
+from heatproof.cli.options import Output
 from heatproof.errors import InputError
 
 
 def report(
     runs: Annotated[list[Path], Argument(help="Run folders.")],
     out: Annotated[Path | None, Option(help="An .html file or a folder. By default, RUN/report.html.")] = None,
-    overwrite: o.Overwrite = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a page that is already there.")] = False,
 ) -> None:
     """Rebuild the page of one run folder, or compare several."""
     from jinja2 import UndefinedError
 
     from heatproof.report.page import render, render_comparison
-    from heatproof.runs.folder import read_run
+    from heatproof.runs.reading import open_run
     from heatproof.runtime.files import write_text
 
-    records = {str(run): read_run(run) for run in runs}
+    records = {str(run): open_run(run) for run in runs}
     own_page = runs[0] / "report.html" if len(records) == 1 else None
-    page = out or own_page or o.out_folder(None, "comparison")
+    page = out or own_page or Output().folder("comparison")
     page = page if page.suffix == ".html" else page / "report.html"
     if page != own_page and page.name == "report.html" and page.with_name("results.json").exists():
         raise InputError(f"{page} belongs to another run. Choose another --out.")

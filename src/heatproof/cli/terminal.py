@@ -8,11 +8,11 @@ from typing import Any
 import rich.markup
 import rich.progress
 import rich.table
-import typer
 from rich import box
 from rich.console import Console
 from rich.text import Text
 
+from heatproof.errors import GateClosed
 from heatproof.report.tables import Table
 from heatproof.results.gate import Condition, closing_reasons
 from heatproof.runtime.progress import Progress
@@ -46,21 +46,19 @@ def show_table(table: Table) -> None:
     Console().print(shown)
 
 
-def conclude(
-    results: dict[str, Any], out: Path, table: Table | None = None, gate: list[Condition] | None = None
-) -> None:
-    """Print the outcome, and exit with 1 if the gate closes."""
+def conclude(results: Any, out: Path, table: Table | None = None, gate: list[Condition] | None = None) -> None:
+    """Print the outcome. `results` are a `Results`, and also `Gated` if there is a gate."""
     console = Console(soft_wrap=True)
     if table:
         show_table(table)
-    failed = [check for check in results.get("checks", ()) if not check["passed"]]
-    for check in failed:
-        console.print(Text(f"Failed check ({check['name']}): {check['message']}", "red"))
-    verdict = results["verdict"]
-    console.print(Text(verdict["headline"], "bold"), Text(verdict.get("happened", "")))
+    for check in results.failed_checks:
+        console.print(Text(f"Failed check ({check.name}): {check.message}", "red"))
+    verdict = results.verdict
+    console.print(Text(verdict.headline, "bold"), Text(verdict.happened))
+    for name, answer in verdict.answers.items():
+        console.print(Text(f"{name.capitalize()}?", "bold"), Text(answer.sentence))
+    if verdict.level == "inconclusive":
+        console.print(Text(verdict.next))
     console.print(Text(f"Report: {out / 'report.html'}"))
-    reasons = closing_reasons(gate or [], results)
-    for reason in reasons:
-        Console(stderr=True, soft_wrap=True).print(Text(f"--fail-if {reason}", "red"))
-    if reasons:
-        raise typer.Exit(1)
+    if reasons := closing_reasons(gate or [], results):
+        raise GateClosed("\n".join(f"--fail-if {reason}" for reason in reasons))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from heatproof.attacks.balls import LInfinity
 from heatproof.attacks.loop import Loss, descend
-from heatproof.attacks.rules import APGD, FixedSteps
+from heatproof.attacks.optimisers import APGD, FixedSteps
 from heatproof.errors import InputError
 from heatproof.models.classifier import Classifier
 from heatproof.serving import protect
@@ -36,7 +36,7 @@ def _perturbed(setting: str, model: Classifier, channels: int, maps: Tensor) -> 
     with torch.no_grad():
         classes = model(clean.expand(-1, channels, -1, -1)).argmax(1)
     loss = Loss(lambda grey: -F.cross_entropy(model(grey.expand(-1, channels, -1, -1)), classes, reduction="none"))
-    return descend(loss, rule(), LInfinity(clean, MAP_EPS, whole_levels=False), clean, steps)[:, 0].cpu()
+    return descend(loss, rule(), LInfinity(clean, MAP_EPS, whole_levels=False), clean, steps).images[:, 0].cpu()
 
 
 def poisoned(scores: Tensor) -> Tensor:

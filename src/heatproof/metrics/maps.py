@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 TOP_SHARE = 0.1
+MOVED_MSE, MOVED_PCC = 0.084, 0.5
 
 
 def mse(a: Tensor, b: Tensor) -> Tensor:
@@ -27,8 +28,9 @@ def ssim(a: Tensor, b: Tensor) -> Tensor:
     return (luminance * structure).mean((-2, -1))
 
 
-DISTANCES = {"": mse, "_pcc": pcc, "_ssim": ssim}
-"""By the suffix that a figure's name takes."""
+def has_moved(a: Tensor, b: Tensor) -> Tensor:
+    """The MSE alone would miss sparse maps, which differ little even when they are unrelated."""
+    return (mse(a, b) > MOVED_MSE) | (pcc(a, b) < MOVED_PCC)
 
 
 def top_pixels(maps: Tensor, share: float = TOP_SHARE) -> Tensor:

@@ -12,10 +12,10 @@ import safetensors
 import safetensors.torch
 from torch import nn
 
+from heatproof import FORMAT
 from heatproof.errors import InputError
 from heatproof.models.classifier import as_classifier
 from heatproof.models.zoo import runs_user_code
-from heatproof.results.record import FORMAT
 from heatproof.runtime.files import cache_folder, replacing, write_text
 
 

@@ -1,5 +1,6 @@
 """Records to one self-contained HTML page."""
 
+from itertools import pairwise
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -11,18 +12,18 @@ from heatproof.results.record import Record
 
 
 def render(record: Record) -> str:
-    results = record.to_dict()
-    return _template(results["kind"]).render(r=results, pictures=record.pictures)
+    return _template(record.results.kind).render(r=record.results, pictures=record.pictures)
 
 
 def render_comparison(records: dict[str, Record]) -> str:
-    runs = {name: record.to_dict() for name, record in records.items()}
-    kinds = {"audit" if results["kind"] == "harden" else results["kind"] for results in runs.values()}
+    runs = {name: record.results for name, record in records.items()}
+    kinds = {"audit" if results.kind == "harden" else results.kind for results in runs.values()}
     if kinds not in ({"audit"}, {"leak"}):
         raise InputError("Compare either audits and hardening runs, or leak runs, with each other.")
-    settings = [results["settings"] for results in runs.values()]
-    differing = [key for key in settings[0] if any(other.get(key) != settings[0][key] for other in settings)]
-    return _template("comparison").render(runs=runs, kind=kinds.pop(), differing=differing)
+    settings = {name: record.to_dict()["settings"] for name, record in records.items()}
+    differing = {key for a, b in pairwise(settings.values()) for key in a | b if a.get(key) != b.get(key)}
+    settings = {name: {key: each.get(key) for key in sorted(differing)} for name, each in settings.items()}
+    return _template("comparison").render(runs=runs, kind=kinds.pop(), settings=settings)
 
 
 def _template(name: str) -> Any:

@@ -1,60 +1,71 @@
-"""--fail-if conditions."""
+"""--fail-if conditions. A gate opens only when the run rules its condition out."""
 
-import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from typing import Protocol
 
-from heatproof.attacks.goals import GOALS
-from heatproof.auditing.checks import VOIDING
 from heatproof.errors import InputError, unknown
+from heatproof.results.record import Verdict
+from heatproof.results.validity import COMPARISONS, Estimate
 
-COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+ANSWERS = ("stable", "undisguised", "tied")
+VERDICT_GATES = ("verdict!=resisted", *(f"{name}!=true" for name in ANSWERS))
+
+
+class Gated(Protocol):
+    @property
+    def verdict(self) -> Verdict: ...
+
+    def estimate(self, path: str) -> Estimate: ...
 
 
 @dataclass(frozen=True)
 class Condition:
     text: str
     path: str
-    comparison: str
-    bound: float
+    comparison: str = "!="
+    bound: float = 0
 
-    def holds(self, results: dict[str, Any]) -> str | None:
-        """Why the gate closes, if it does. A figure that could not be measured closes it too."""
-        value: Any = reduce(operator.getitem, self.path.split("."), results)
-        if value is None:
-            return f"{self.text}: {self.path} is undefined in this run, so the gate cannot pass."
-        return f"{self.text}: {self.path} is {value:.4g}." if COMPARISONS[self.comparison](value, self.bound) else None
-
-
-def closing_reasons(conditions: list[Condition], results: dict[str, Any]) -> list[str]:
-    """The conditions that hold, and whatever keeps the run from showing that they do not."""
-    reasons = [reason for condition in conditions if (reason := condition.holds(results))]
-    if not conditions:
-        return reasons
-    paths = [condition.path for condition in conditions]
-    doubts = [f"the {c['name']} check failed" for c in results["checks"] if c["name"] in VOIDING and not c["passed"]]
-    if results["settings"].get("transfer") and any(not path.endswith("accuracy") for path in paths):
-        doubts.append("the maps were reached only by transfer")
-    if "worst_case.robust_accuracy" in paths and all(GOALS[goal].prediction != "change" for goal in results["goals"]):
-        doubts.append("no goal attacked the prediction")
-    return reasons + [f"cannot pass, because {doubt}." for doubt in doubts]
+    def closes(self, results: Gated) -> str | None:
+        """Why the gate stays closed, if it does."""
+        verdict = results.verdict
+        if self.path == "verdict":
+            return None if verdict.level == "resisted" else f"the verdict is {verdict.level}. {verdict.next}"
+        if self.path in ANSWERS:
+            return None if verdict.answers[self.path].holds else verdict.answers[self.path].sentence
+        estimate = results.estimate(self.path)
+        if estimate.shows(self.comparison, self.bound) is False:
+            return None
+        if estimate.value is not None and COMPARISONS[self.comparison](estimate.value, self.bound):
+            return f"{self.path} is {estimate.value:.4g}."
+        reasons = " ".join(estimate.what_would_decide(self.comparison, self.bound))
+        return f"this run cannot show that {self.path} is on the safe side. {reasons}"
 
 
-def parse_conditions(texts: Iterable[str], paths: list[str]) -> list[Condition]:
-    """`paths` are the figures that the run will have. A bare name means the first path that ends in it."""
-    conditions = []
-    for text in texts:
-        parts = re.fullmatch(r"\s*([\w.+-]+)\s*(>=|<=|>|<)\s*(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(%?)\s*", text)
-        if not parts:
-            raise InputError(f'Cannot read --fail-if {text!r}. Write it like "fooling_rate>0.05", in quotes.')
-        name, comparison, bound, percent = parts.groups()
-        path = next((path for path in paths if f".{path}".endswith(f".{name}")), None)
-        if path is None:
-            raise unknown("figure", name, dict.fromkeys([path.rpartition(".")[2] for path in paths] + paths))
-        if path.endswith(("rate", "accuracy", "agreement", "gain")) and not percent and float(bound) > 2:
-            raise InputError(f"In --fail-if {text!r}, the figure is a fraction. Did you mean {bound}%?")
-        conditions.append(Condition(text, path, comparison, float(bound) / (100 if percent else 1)))
-    return conditions
+def closing_reasons(conditions: Iterable[Condition], results: Gated) -> list[str]:
+    return [f"{condition.text}: {reason}" for condition in conditions if (reason := condition.closes(results))]
+
+
+def parse_conditions(texts: Iterable[str], ranges: Mapping[str, tuple[float, float]]) -> list[Condition]:
+    """`ranges` has the path and the range of each figure that the run will have. A bare name is the first that fits."""
+    return [_parse(text, ranges) for text in texts]
+
+
+def _parse(text: str, ranges: Mapping[str, tuple[float, float]]) -> Condition:
+    bare, is_audit = "".join(text.split()), "worst_case.moved_rate" in ranges
+    if is_audit and bare.lower() in VERDICT_GATES:
+        return Condition(text, bare.lower().partition("!=")[0])
+    parts = re.fullmatch(r"([\w.+-]+)(>=|<=|>|<)(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)(%?)", bare)
+    if not parts:
+        forms = f'"{VERDICT_GATES[0]}" or "fooling_rate>0.05"' if is_audit else '"gain>0.02"'
+        raise InputError(f"Cannot read --fail-if {text!r}. Write it like {forms}, in quotes.")
+    name, comparison, number, percent = parts.groups()
+    path = next((path for path in ranges if f".{path}".endswith(f".{name}")), None)
+    if path is None:
+        raise unknown("figure", name, dict.fromkeys([path.rpartition(".")[2] for path in ranges] + list(ranges)))
+    bound, (low, high) = float(number) / (100 if percent else 1), ranges[path]
+    if not any(COMPARISONS[comparison](end, bound) for end in (low, high)):
+        hint = f" Did you mean {number}%?" if not percent and low <= bound / 100 <= high else ""
+        raise InputError(f"--fail-if {text!r} could never hold: the figure runs from {low:g} to {high:.3g}.{hint}")
+    return Condition(text, path, comparison, bound)

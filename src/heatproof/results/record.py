@@ -1,41 +1,96 @@
 """What a run leaves behind, in memory."""
 
 import json
-import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
+from pydantic import BaseModel, ConfigDict
 
-FORMAT = 1
+from heatproof import FORMAT
+from heatproof.metrics.intervals import Interval
 
 
-@dataclass
-class Record:
-    results: dict[str, Any]
-    """The contents of results.json."""
+class Part(BaseModel):
+    """A part of results.json. It keeps the keys that it does not declare, so that a stored run opens whole."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class Figures(Part):
+    """Figures by name, each None where it is undefined, with their 95% intervals."""
+
+    intervals: dict[str, Interval | None] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name, None)
+
+
+class Answer(Part):
+    holds: bool | None
+    """None where the run cannot tell."""
+    share: float | None
+    """Of the images on which it does not hold."""
+    interval: Interval | None
+    sentence: str
+
+
+class Verdict(Part):
+    headline: str
+    level: str = "neutral"
+    answers: dict[str, Answer] = {}
+    tried: str = ""
+    happened: str = ""
+    next: str = ""
+
+
+class Check(Part):
+    name: str
+    passed: bool
+    message: str
+    bears_on: list[str] | None = None
+    """The threats whose figures mean nothing if it fails. None is every figure of the run."""
+
+
+def check(name: str, passed: Any, if_passed: str, if_failed: str, bears_on: list[str] | None = None) -> Check:
+    return Check(name=name, passed=bool(passed), message=if_passed if passed else if_failed, bears_on=bears_on)
+
+
+class Results(Part):
+    """The contents of results.json. Each kind of run has a subclass."""
+
+    format: int = FORMAT
+    kind: str
+    settings: Part = Part()
+    verdict: Verdict = Verdict(headline="")
+    checks: list[Check] = []
+    run: Part = Part()
+    """Timings and facts about the machine. All else is equal between equal runs."""
+
+    @property
+    def failed_checks(self) -> list[Check]:
+        return [each for each in self.checks if not each.passed]
+
+
+R = TypeVar("R", bound=Results, covariant=True)
+
+
+@dataclass(frozen=True)
+class Record(Generic[R]):
+    results: R
     samples: pd.DataFrame = field(default_factory=pd.DataFrame)
     """The contents of samples.csv."""
     pictures: dict[str, np.ndarray] = field(default_factory=dict)
     """The few images and maps that the report shows."""
 
     def to_dict(self) -> dict[str, Any]:
-        return plain({"format": FORMAT} | self.results)
+        """As results.json has it, with None for what is not finite."""
+        values = {"format": self.results.format} | self.results.model_dump(exclude_unset=True, serialize_as_any=True)
+        return json.loads(json.dumps(values, default=lambda array: array.tolist()), parse_constant=lambda _: None)
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
+        return json.dumps(self.to_dict(), indent=1) + "\n"
 
     def __repr__(self) -> str:
-        return f"<{self.results['kind']}: {self.results.get('verdict', {}).get('headline', 'see to_dict()')}>"
-
-
-def plain(value: Any) -> Any:
-    """The same value in JSON's types, with None for what is not finite."""
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if hasattr(value, "tolist"):
-        return plain(value.tolist())
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return f"<{self.results.kind}: {self.results.verdict.headline or 'see to_dict()'}>"

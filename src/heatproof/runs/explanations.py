@@ -8,19 +8,30 @@ import pandas as pd
 from heatproof.data.pixels import thumbnails
 from heatproof.explainers.api import explain_batches
 from heatproof.explainers.base import Explainer
-from heatproof.models.inputs import Inputs
+from heatproof.models.inputs import Inputs, Model, prepare
+from heatproof.explainers.table import get_explainer
+from heatproof.runtime.state import isolated
+from heatproof.settings.attack import ExplainSettings
+from heatproof.settings.base import RunSettings
 from heatproof.metrics.maps import is_blank
-from heatproof.results.record import Record
+from heatproof.results.record import Part, Record, Results, Verdict
 from heatproof.report.pictures import as_picture, overlay
 from heatproof.runtime.progress import Progress
 
 SHOWN = 24
 
 
-def write_explanations(
-    inputs: Inputs, explainer: Explainer, wanted: int | None, folder: Path, progress: Progress
-) -> Record:
+def write_explanations(model: Model, data: str, settings: ExplainSettings, folder: Path, progress: Progress) -> Record:
     """Write maps.npy and an overlay per image, and return the record for the rest of the folder."""
+    explainer = get_explainer(settings.explainer)
+    explainer = get_explainer(explainer, seed=settings.seed) if explainer.random else explainer
+    with isolated(settings.seed):
+        inputs = prepare(model, data, labelled=False, read_ahead=explainer.is_slow, **settings.given(RunSettings))
+        wanted = None if settings.target_class is None else inputs.class_number(settings.target_class)
+        return _write(inputs, explainer, wanted, folder, progress)
+
+
+def _write(inputs: Inputs, explainer: Explainer, wanted: int | None, folder: Path, progress: Progress) -> Record:
     count, size = len(inputs.data), inputs.probe.shape[2:]
     (folder / "overlays").mkdir()
     samples, shown = [], []
@@ -41,5 +52,5 @@ def write_explanations(
     layer = str(inputs.model.explained_layer(inputs.probe)) if explainer.uses_layer else None
     settings = inputs.describe() | {"explainer": explainer.name, "layer": layer} | explainer.options
     headline = f"{explainer.name} maps of {count:,} images, {table['blank'].sum()} of them blank."
-    results = {"kind": "explain", "settings": settings, "verdict": {"headline": headline}}
+    results = Results(kind="explain", settings=Part(**settings), verdict=Verdict(headline=headline))
     return Record(results, table, dict(zip(("images", "maps", "names", "classes"), map(np.array, zip(*shown)))))

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from heatproof.errors import InputError, listing
 from heatproof.runtime.files import replacing, write_text
-from heatproof.results.record import FORMAT, Record
+from heatproof.results.record import Record
 from heatproof.runs.csv import write_csv
 from heatproof.report.page import render
 
@@ -30,7 +30,7 @@ RESUMABLE = "resume"
 
 def write_run(record: Record, out: str | os.PathLike, overwrite: bool = False) -> Path:
     """Write a result's run folder, and return the path of its report."""
-    with staged(Path(out), record.results["kind"], overwrite) as folder:
+    with staged(Path(out), record.results.kind, overwrite) as folder:
         write_files(record, folder)
     return Path(out, "report.html")
 
@@ -91,18 +91,6 @@ def write_data(record: Record, folder: Path) -> None:
         with replacing(folder / "pictures.npz") as scratch:
             np.savez_compressed(scratch, allow_pickle=False, **record.pictures)
     write_text(folder / "results.json", record.to_json())
-
-
-def read_run(folder: Path) -> Record:
-    try:
-        results = json.loads((folder / "results.json").read_text(encoding="utf-8"))
-        version, _ = results.pop("format"), results["kind"]
-        pictures = dict(np.load(path)) if (path := folder / "pictures.npz").exists() else {}
-    except Exception as error:
-        raise InputError(f"{folder} is not a readable run folder: {type(error).__name__}: {error}") from error
-    if version > FORMAT:
-        raise InputError(f"{folder} was written by a newer heatproof. Upgrade to read it.")
-    return Record(results, pictures=pictures)
 
 
 def _require_free(out: Path, kind: str, overwrite: bool) -> None:

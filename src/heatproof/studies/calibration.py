@@ -51,7 +51,7 @@ def export_maps(inputs: Inputs, target: str, folder: Path, seed: int, progress: 
     write_text(folder / "distances.json", json.dumps(dict(zip(names, mse(maps, wanted).tolist()))))
 
 
-def calibrate(folder: Path, label_files: list[Path]) -> dict[str, Any]:
+def calibrate(folder: Path, label_files: list[Path]) -> dict[str, float | None]:
     """Every column beside `map`, in any of the files, is one person's labels."""
     distances = json.loads(read_text(folder / "distances.json"))
     votes = np.array([column for path in label_files for column in _read_votes(path, list(distances))]).T
