@@ -1,0 +1,22 @@
+"""The results of `heatproof harden`: the audit of the hardened model, with its training and the audit before."""
+
+from heatproof.results.audit import AuditResults, Controls
+from heatproof.results.record import Figures, Part, Verdict
+from heatproof.results.train import TrainResults
+
+
+class Before(Part):
+    clean: Figures
+    goals: dict[str, Figures]
+    worst_case: Figures
+    controls: Controls
+    verdict: Verdict
+
+
+class FineTuneResults(TrainResults):
+    kind: str = "fine-tune"
+
+
+class HardenResults(AuditResults):
+    training: FineTuneResults
+    before: Before

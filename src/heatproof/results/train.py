@@ -1,0 +1,11 @@
+"""The results of a training."""
+
+from heatproof.results.record import Part, Results
+
+
+class TrainResults(Results):
+    epochs: list[dict[str, float | None]]
+    """Each epoch's mean loss terms and validation accuracy."""
+    validation: Part = Part()
+    limits: str = ""
+    """What the defense does not protect, if there was one."""
