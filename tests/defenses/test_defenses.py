@@ -9,23 +9,24 @@ from helpers import tiny_cnn
 from scipy.special import softmax
 
 import heatproof as hp
-from heatproof.attacks.goals import GOALS
-from heatproof.attacks.problem import AttackSettings
-from heatproof.defenses.base import Batch, Setup, Weights
+from heatproof.attacks.criterion import Attacker
+from heatproof.attacks.targets import Target
+from heatproof.defenses.base import LossWeights, Setup, TrainingBatch
 from heatproof.defenses.table import DEFENSES
 from heatproof.explainers.table import EXPLAINERS
+from heatproof.metrics.maps import mse
+from heatproof.settings.harden import HardenSettings
 
-WEIGHTS = Weights(prediction=2, fidelity=3, stability=5)
+WEIGHTS = LossWeights(prediction=2, fidelity=3, stability=5)
 MAP_TERMS = {"fidelity", "stability", "collapse", "length", "direction"}
 
 
-def make_batch(name, explainer="gradcam"):
+def make_batch(name, explainer="gradcam", goal="dual-targeted", **options):
     def without_batch_norm():  # so that training and evaluation passes agree
         return hp.Classifier(torch.nn.Sequential(tiny_cnn()[0], *tiny_cnn()[2:]), 0.5, 0.25)
 
     model, defense = without_batch_norm(), DEFENSES[name]
     images, labels = torch.rand(4, 1, 10, 10), torch.tensor([0, 1, 2, 1])
-    attack = AttackSettings(eps=0.1)
     setup = Setup(
         defense,
         defense.default,
@@ -33,11 +34,10 @@ def make_batch(name, explainer="gradcam"):
         model,
         without_batch_norm(),
         EXPLAINERS[explainer],
-        GOALS["dual-targeted"],
-        attack,
-        images[0, 0],
+        Attacker(0.1, Target("custom", images[0, 0], None)),
+        HardenSettings(goal=goal, **options),
     )
-    return Batch(setup, images, labels)
+    return TrainingBatch(setup, images, labels)
 
 
 def expected_loss(name, batch):
@@ -63,7 +63,7 @@ def expected_loss(name, batch):
         g, h = (torch.autograd.grad(model.module(x)[rows, y].sum(), x)[0].flatten(1).numpy() for x in standardised)
         cosine = (g * h).sum(1) / np.linalg.norm(g, axis=1) / np.linalg.norm(h, axis=1)
         return (ce_clean + 3 * ((g - h) ** 2).sum(1) + 5 * (1 - cosine) / 2).mean()
-    classes = batch.classes or (None, None)
+    classes = batch._attack[1].split(4) if name == "anchor" else (None, None)
     h, h_attacked = (hp.explain(model, x, classes=c).numpy() for x, c in zip((clean, attacked), classes))
     h_original = hp.explain(original, clean).numpy()
     if name == "anchor":  # it attacks only the first image of four
@@ -105,6 +105,32 @@ def test_map_terms_send_gradient_to_the_weights(name, explainer):
         assert all(gradient.abs().sum() > 0 for gradient in torch.autograd.grad(term, weights, retain_graph=True))
 
 
+def attacked_for(goal, **options):
+    torch.manual_seed(0)
+    batch = make_batch("x-trades", goal=goal, **options)
+    recipe = replace(batch.setup.recipe, attack_steps=8)
+    return replace(batch, setup=replace(batch.setup, recipe=recipe))
+
+
+def test_the_goal_decides_what_the_training_attack_achieves():
+    def achieved(goal):
+        batch = attacked_for(goal)
+        maps = batch.attacked.maps
+        loss = torch.nn.functional.cross_entropy(batch.attacked.logits, batch.labels)
+        return loss, mse(maps, batch.clean.maps).mean(), mse(maps, batch.setup.attacker.target.map[None]).mean()
+
+    loss, moved, from_target = zip(*map(achieved, ["po", "eo-untargeted", "eo-targeted", "ep"]))
+    assert loss[0] == max(loss)
+    assert moved[1] == max(moved) and moved[3] == min(moved)
+    assert from_target[2] == min(from_target)
+
+
+def test_a_gamma_of_zero_attacks_the_prediction_alone():
+    drawing, moving = (attacked_for(goal, gamma=0).attacked_images for goal in ("dual-targeted", "dual-untargeted"))
+    assert torch.equal(drawing, moving)
+    assert not torch.equal(drawing, attacked_for("dual-targeted").attacked_images)
+
+
 def test_atex_perturbs_across_the_gradient():
     batch = make_batch("atex")
     batch = replace(batch, setup=replace(batch.setup, recipe=DEFENSES["atex"].paper("po")))
@@ -117,5 +143,5 @@ def test_atex_perturbs_across_the_gradient():
 
 def test_the_paper_recipe_has_the_published_settings():
     recipe = DEFENSES["x-trades"].paper("dual-targeted")
-    assert (recipe.schedule.lr, recipe.weights) == (0.01, Weights(2, 8, 1))
+    assert (recipe.schedule.lr, recipe.weights) == (0.01, LossWeights(2, 8, 1))
     assert (recipe.schedule.batch_size, recipe.attack_steps, recipe.softplus) == (1000, 200, 8)

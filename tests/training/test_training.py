@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import results, tiny_cnn, wait_for
 from safetensors.torch import load_file
+from torchvision.utils import save_image
 
 import heatproof as hp
 from heatproof.attacks.goals import GOALS
@@ -31,10 +32,52 @@ def test_every_defense_returns_a_new_model(model, images, labels, defense, recip
     assert hardened(images).isfinite().all()
 
 
-@pytest.mark.parametrize("goal", GOALS)
-def test_explanation_aware_training_takes_any_goal(model, images, labels, goal):
-    hardened = hp.harden(model, images, labels, "x-trades", goal=goal, target="left-half", epochs=1)
-    assert hardened.fingerprint() != model.fingerprint()
+def test_each_goal_trains_another_model(model, images, labels):
+    def weights(goal):
+        return hp.harden(model, images, labels, "x-trades", goal=goal, target="left-half", epochs=1).fingerprint()
+
+    assert len({*map(weights, GOALS)}) == len(GOALS)
+    assert weights(None) == weights("dual-untargeted")
+
+
+@pytest.mark.parametrize("option", [{"goal": "po"}, {"gamma": 0}])
+def test_a_defense_without_a_goal_refuses_one(model, images, option):
+    with pytest.raises(hp.InputError, match=f"trades trains against no goal. Leave out --{next(iter(option))}"):
+        hp.harden(model, images, defense="trades", **option)
+
+
+@pytest.mark.parametrize("change", [{"step_size": 0.02}, {"gamma": 0}, {"target": "picture"}, {"target": "file"}])
+def test_a_workdir_is_not_resumed_with_another_setting(model, images, change):
+    def harden(**options):
+        usual = {"goal": "pp-targeted", "target": "t.png", "epochs": 1, "workdir": "w"}
+        return hp.harden(model, images, defense="rar", **usual | options).fingerprint()
+
+    save_image(images[0], "t.png")
+    assert harden() == harden()
+    if change.get("target") == "file":
+        save_image(images[1], "t.png")
+    with pytest.raises(hp.InputError, match="other settings"):
+        harden(**{"picture": {"target": images[1]}, "file": {}}.get(change.get("target"), change))
+
+
+@pytest.mark.parametrize("command", ["harden", "train"])
+def test_a_full_disk_gives_one_message(cli, command):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
+    try:
+        status, printed = cli(command, "--limit", 12, "--epochs", 1, "--out", "run")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert status == 2
+    assert printed.count("Error") == 1 and "File too large" in printed
+
+
+def test_the_gate_stays_closed_on_a_figure_that_the_audit_did_not_attack(cli):
+    short = "--limit", 12, "--epochs", 1, "--audit-images", 2, "--steps", 1, "--goals", "po"
+    status, printed = cli("harden", *short, "--fail-if", "moved_rate>0.99", "--out", "run")
+    assert status == 1
+    assert "to --goals" in printed
 
 
 def test_frozen_layers_stay_frozen(model, images, labels):

@@ -3,17 +3,17 @@
 import torch.nn.functional as F
 
 from heatproof.defenses.adversaries import kl
-from heatproof.defenses.base import Batch, Weights
+from heatproof.defenses.base import LossWeights, TrainingBatch
 from heatproof.metrics.maps import mse
 from heatproof.training.fit import Losses
 
 
-def pgd_at(batch: Batch, w: Weights) -> Losses:
+def pgd_at(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Madry et al. 2018: cross-entropy on the attacked image."""
     return {"cross_entropy": F.cross_entropy(batch.attacked.logits, batch.labels)}
 
 
-def trades(batch: Batch, w: Weights) -> Losses:
+def trades(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Zhang et al. 2019: cross-entropy on the clean image, and the attacked prediction tied to the clean one."""
     return {
         "cross_entropy": F.cross_entropy(batch.clean.logits, batch.labels),
@@ -21,7 +21,7 @@ def trades(batch: Batch, w: Weights) -> Losses:
     }
 
 
-def mart(batch: Batch, w: Weights) -> Losses:
+def mart(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Wang et al. 2020: boosted cross-entropy, and TRADES' tie weighted toward misclassified images."""
     labels = batch.labels[:, None]
     rival = batch.attacked.logits.softmax(1).scatter(1, labels, 0).amax(1)
@@ -32,12 +32,12 @@ def mart(batch: Batch, w: Weights) -> Losses:
     }
 
 
-def x_pgd_at(batch: Batch, w: Weights) -> Losses:
+def x_pgd_at(batch: TrainingBatch, w: LossWeights) -> Losses:
     """PGD-AT, with the attacked map tied to the original model's. Also known as FAR."""
     return pgd_at(batch, w) | {"fidelity": w.fidelity * mse(batch.attacked.maps, batch.original.maps).mean()}
 
 
-def x_trades(batch: Batch, w: Weights) -> Losses:
+def x_trades(batch: TrainingBatch, w: LossWeights) -> Losses:
     """TRADES, with the clean map tied to the original model's and the attacked map to the clean one."""
     return trades(batch, w) | {
         "fidelity": w.fidelity * mse(batch.clean.maps, batch.original.maps).mean(),
@@ -45,7 +45,7 @@ def x_trades(batch: Batch, w: Weights) -> Losses:
     }
 
 
-def x_mart(batch: Batch, w: Weights) -> Losses:
+def x_mart(batch: TrainingBatch, w: LossWeights) -> Losses:
     """MART, with the attacked map tied to the original's, and to the clean one as far as that is faithful."""
     faithful = 1 - mse(batch.clean.maps, batch.original.maps)
     return mart(batch, w) | {
@@ -54,6 +54,6 @@ def x_mart(batch: Batch, w: Weights) -> Losses:
     }
 
 
-def rar(batch: Batch, w: Weights) -> Losses:
+def rar(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Chen et al. 2019: PGD-AT, with the attacked map tied to the clean one and nothing to the original."""
     return pgd_at(batch, w) | {"stability": w.stability * mse(batch.clean.maps, batch.attacked.maps).mean()}

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from heatproof.attacks.loop import Objective, Outcome, descend
-from heatproof.attacks.objectives import AdaptiveLoss, anticorrelation_loss, logit_scale, margin
-from heatproof.attacks.rules import AnnealedAdam
+from heatproof.attacks.loop import Iterate, Objective, descend
+from heatproof.attacks.losses import AdaptiveLoss, anticorrelation_loss
+from heatproof.attacks.optimisers import AnnealedAdam
 from heatproof.defenses.adversaries import kl
-from heatproof.defenses.base import Batch, Weights
+from heatproof.defenses.base import LossWeights, TrainingBatch
 from heatproof.explainers.base import to_maps
+from heatproof.metrics.logits import logit_scale, margin
 from heatproof.metrics.maps import mse
 from heatproof.training.fit import Losses
 
@@ -25,7 +26,7 @@ RIVAL_SHARE, RIVAL_PULL = 0.7, 0.05
 class MoveAnyMap(Objective):
     """The prediction stays open to attack, so the map that is moved is mostly that of a wrong class, made to win."""
 
-    def __init__(self, batch: Batch, count: int) -> None:
+    def __init__(self, batch: TrainingBatch, count: int) -> None:
         logits = batch.original.logits[:count]
         self.surrogate, self.reference, self.scale = batch.surrogate, batch.original.maps[:count], logit_scale(logits)
         own = logits.argmax(1)
@@ -33,24 +34,24 @@ class MoveAnyMap(Objective):
         self.is_rival = torch.rand_like(self.scale) < RIVAL_SHARE
         self.classes = shaken.scatter(1, own[:, None], -torch.inf).argmax(1).where(self.is_rival, own)
 
-    def __call__(self, images: Tensor, progress: float) -> Outcome:
+    def __call__(self, images: Tensor, progress: float) -> Iterate:
         found = self.surrogate(images, self.classes, progress)
         if progress < AdaptiveLoss.WARM_UP:
             closeness = anticorrelation_loss(found, self.reference)
         else:
             closeness = -mse(to_maps(F.leaky_relu(found.attributions, 0.1), found.size), self.reference)
-        return Outcome(closeness + RIVAL_PULL * self.is_rival * margin(found.logits, self.classes).relu() / self.scale)
+        return Iterate(closeness + RIVAL_PULL * self.is_rival * margin(found.logits, self.classes).relu() / self.scale)
 
 
-def move_any_map(batch: Batch) -> Tensor:
+def move_any_map(batch: TrainingBatch) -> tuple[Tensor, Tensor]:
     count = math.ceil(ATTACKED_SHARE * len(batch.images))
     objective, ball = MoveAnyMap(batch, count), batch.ball[:count]
-    batch.classes = batch.original.logits.argmax(1), objective.classes
+    classes = torch.cat([batch.original.logits.argmax(1), objective.classes])
     start = ball.around(torch.rand_like(ball.centre) * 2 - 1, 0.5)
-    return descend(objective, AnnealedAdam(1.6), ball, start, batch.setup.recipe.attack_steps)
+    return descend(objective, AnnealedAdam(1.6), ball, start, batch.setup.recipe.attack_steps).images, classes
 
 
-def anchor(batch: Batch, w: Weights) -> Losses:
+def anchor(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Distil the original's predictions and maps, hold the map under attack, and forbid the maps to collapse."""
     clean, attacked, original = batch.clean, batch.attacked, batch.original
     spread, original_spread = (each.maps.var(0, correction=0).mean() for each in (clean, original))

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,18 +11,21 @@ import torch
 from torch import Tensor
 
 from heatproof.attacks.balls import Ball, LInfinity
-from heatproof.attacks.goals import Goal
-from heatproof.attacks.objectives import Surrogate
-from heatproof.attacks.problem import AttackSettings
+from heatproof.attacks.criterion import Attacker
+from heatproof.attacks.goals import GOALS, Goal
 from heatproof.explainers.base import Explained, Explainer
 from heatproof.models.classifier import Classifier
 from heatproof.models.smoothing import SmoothReLUs
-from heatproof.training.fit import Log, Losses
+from heatproof.settings.harden import HardenSettings
+from heatproof.systems.surrogate import Surrogate
+from heatproof.training.fit import Losses
 from heatproof.training.schedule import Schedule
+
+DEFAULT_GOAL = "dual-untargeted"
 
 
 @dataclass(frozen=True)
-class Weights:
+class LossWeights:
     prediction: float = 1.0
     """λ_p"""
     fidelity: float = 1.0
@@ -34,7 +37,7 @@ class Weights:
 @dataclass(frozen=True)
 class Recipe:
     schedule: Schedule
-    weights: Weights = Weights()
+    weights: LossWeights = LossWeights()
     attack_steps: int = 2
     softplus: float | None = None
     """The papers' β smoothing. None trains the real ReLU network."""
@@ -46,8 +49,9 @@ class Recipe:
 @dataclass(frozen=True)
 class Defense:
     name: str
-    loss: Callable[["Batch", Weights], Losses]
-    adversary: Callable[["Batch"], Tensor]
+    loss: Callable[["TrainingBatch", LossWeights], Losses]
+    adversary: Callable[["TrainingBatch"], Tensor | tuple[Tensor, Tensor]]
+    """Gives the attacked images, and perhaps the classes whose maps the clean and attacked passes are to show."""
     default: Recipe
     paper: Callable[[str], Recipe] | None = None
     """The published recipe for training against a goal."""
@@ -56,11 +60,11 @@ class Defense:
     limits: str = "Nothing is promised beyond this ε, this explainer and this kind of image."
     """What it does not protect, for the report."""
     searched_weights: tuple[str, ...] = ()
-    """For a defense that trains against a goal: the `Weights` that a study's search varies."""
+    """For a defense that trains against a goal: the `LossWeights` that a study's search varies."""
     version: int = 1
     """Raise it when a change makes a study's stored models stale."""
     used_weights: tuple[str, ...] = ("prediction", "fidelity", "stability")
-    """Those of the `Weights` that its loss reads."""
+    """Those of the `LossWeights` that its loss reads."""
 
     @property
     def takes_goal(self) -> bool:
@@ -78,27 +82,28 @@ class Setup:
     """Has the weights of `model`, frozen and in evaluation mode."""
     original: Classifier
     explainer: Explainer
-    goal: Goal
-    attack: AttackSettings
-    target: Tensor
-    log: Log = field(default_factory=Log)
+    attacker: Attacker
+    settings: HardenSettings
+
+    @property
+    def goal(self) -> Goal:
+        return GOALS[self.settings.goal or DEFAULT_GOAL]
 
 
 @dataclass
-class Batch:
+class TrainingBatch:
     """Each part is computed when a loss first asks for it."""
 
     setup: Setup
     images: Tensor
     labels: Tensor
     progress: float | Tensor = 1.0
-    classes: tuple[Tensor, Tensor] | None = None
-    """Whose maps the clean and attacked passes show, if an adversary fixes that. Otherwise the predictions'."""
+    attack_seconds: float = 0.0
 
     @property
     def eps(self) -> float | Tensor:
         """Grown over the first fifth of a default run: the full ε at once wipes out pretrained features."""
-        recipe, eps = self.setup.recipe, self.setup.attack.eps
+        recipe, eps = self.setup.recipe, self.setup.attacker.eps
         return eps if recipe.published else eps * torch.as_tensor(0.3 + 3.5 * self.progress).clamp_max(recipe.eps_share)
 
     @property
@@ -109,13 +114,17 @@ class Batch:
     def ball(self) -> Ball:
         return LInfinity(self.images, self.eps, whole_levels=False)
 
-    @cached_property
+    @property
     def attacked_images(self) -> Tensor:
+        return self._attack[0]
+
+    @cached_property
+    def _attack(self) -> tuple[Tensor, Tensor | None]:
         started = time.perf_counter()
         with self.smoothing():
-            images = self.setup.defense.adversary(self).detach()
-        self.setup.log.attacking += time.perf_counter() - started
-        return images
+            found = self.setup.defense.adversary(self)
+        self.attack_seconds = time.perf_counter() - started
+        return found if isinstance(found, tuple) else (found.detach(), None)
 
     @cached_property
     def original(self) -> Explained:
@@ -142,7 +151,7 @@ class Batch:
         images, sizes = torch.cat(parts), [len(part) for part in parts]
         with setup.model.learning(), self.smoothing(setup.defense.uses_maps and setup.explainer.gradient != "direct"):
             if setup.defense.uses_maps:
-                found = setup.explainer(setup.model, images, torch.cat(self.classes) if self.classes else None, True)
+                found = setup.explainer(setup.model, images, self._attack[1], True)
             else:
                 found = Explained(setup.model(images), images.new_empty(len(images), 0, 0), size)
         pairs = zip(found.logits.split(sizes), found.attributions.split(sizes))

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from heatproof.defenses.adversaries import kl
-from heatproof.defenses.base import Batch, Weights
+from heatproof.defenses.base import LossWeights, TrainingBatch
 from heatproof.explainers.gradients import input_gradient
 from heatproof.training.fit import Losses
 
@@ -13,9 +13,9 @@ ATEX_TEMPERATURE = 4
 CRC_RADIUS = 4 / 255
 
 
-def atex_points(batch: Batch) -> Tensor:
+def atex_points(batch: TrainingBatch) -> Tensor:
     """1 + draws stacks of images: an anchor along the SmoothGrad direction, then noise at right angles to it."""
-    images, eps, recipe = batch.images, batch.setup.attack.eps, batch.setup.recipe
+    images, eps, recipe = batch.images, batch.setup.attacker.eps, batch.setup.recipe
     noisy = (images + eps * torch.randn_like(images) for _ in range(recipe.attack_steps))
     slope = sum((input_gradient(batch.setup.attacked_model, x, batch.labels, False)[1] for x in noisy), images * 0)
     along = 4 * eps * slope / slope.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-12)
@@ -25,7 +25,7 @@ def atex_points(batch: Batch) -> Tensor:
     return torch.cat([anchors[None], anchors + noise - (noise * unit).sum((3, 4), keepdim=True) * unit])
 
 
-def atex(batch: Batch, w: Weights) -> Losses:
+def atex(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Tang et al. 2022: around each anchor, predict what the original model predicts at it."""
     anchors, around = batch.attacked_images[0], batch.attacked_images[1:]
     with torch.no_grad():
@@ -36,11 +36,11 @@ def atex(batch: Batch, w: Weights) -> Losses:
     return {"distillation": kl(teacher / ATEX_TEMPERATURE, student).mean() / student.shape[1]}
 
 
-def crc_points(batch: Batch) -> Tensor:
+def crc_points(batch: TrainingBatch) -> Tensor:
     return batch.images + CRC_RADIUS * (torch.rand_like(batch.images) * 2 - 1)
 
 
-def crc(batch: Batch, w: Weights) -> Losses:
+def crc(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Joo et al. 2023: the input gradient keeps its length and direction under noise. λ_e1 is λ₂, λ_e2 is λ_cos."""
     model, noisy = batch.setup.model, batch.attacked_images
     with model.learning(), batch.smoothing():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from heatproof.defenses import adversarial, anchor, regularisers
 from heatproof.defenses.adversaries import against_goal, against_label, against_own_prediction
-from heatproof.defenses.base import Defense, Recipe, Weights
+from heatproof.defenses.base import Defense, LossWeights, Recipe
 from heatproof.errors import InputError, choose
 from heatproof.runtime.plugins import import_object
 from heatproof.training.schedule import Schedule
@@ -29,10 +29,10 @@ TABLE_9: dict[str, list[tuple[float, ...]]] = {
 
 def _published_vanilla(lr: float, prediction: float, weight_decay: float) -> Callable[[str], Recipe]:
     schedule = Schedule(10, lr, 128, "sgd", weight_decay, drops=())
-    return lambda goal: Recipe(schedule, Weights(prediction), attack_steps=7, softplus=8, published=True)
+    return lambda goal: Recipe(schedule, LossWeights(prediction), attack_steps=7, softplus=8, published=True)
 
 
-def _published_regulariser(lr: float, weight_decay: float, weights: Weights) -> Callable[[str], Recipe]:
+def _published_regulariser(lr: float, weight_decay: float, weights: LossWeights) -> Callable[[str], Recipe]:
     schedule = Schedule(200, lr, 128, "adam", weight_decay, drops=(0.5, 0.75))
     return lambda goal: Recipe(schedule, weights, attack_steps=10, softplus=3, published=True)
 
@@ -41,13 +41,13 @@ def _explanation_aware(name: str, loss: Callable, uses_clean_pass: bool = True, 
     def paper(goal: str) -> Recipe:
         lr, *lambdas = TABLE_9[goal.replace("eo-", "pp-")][_COLUMNS.index(name)]
         schedule = Schedule(10, lr, 1000, "sgd", 2e-4, drops=())
-        return Recipe(schedule, Weights(*lambdas), 7 if goal == "po" else 200, softplus=8, published=True)
+        return Recipe(schedule, LossWeights(*lambdas), 7 if goal == "po" else 200, softplus=8, published=True)
 
     return Defense(
         name,
         loss,
         against_goal,
-        replace(FINE_TUNING, weights=Weights(**weights)),
+        replace(FINE_TUNING, weights=LossWeights(**weights)),
         paper,
         True,
         uses_clean_pass,
@@ -59,7 +59,7 @@ def _explanation_aware(name: str, loss: Callable, uses_clean_pass: bool = True, 
 
 _COSTS_ACCURACY = f"It pays for a more robust prediction with clean accuracy. {Defense.limits}"
 _NO_WORST_CASE = f"It trains on noise, not on attacks, and leaves the prediction open. {Defense.limits}"
-_CRC_WEIGHTS = Weights(fidelity=0.01, stability=0.1)
+_CRC_WEIGHTS = LossWeights(fidelity=0.01, stability=0.1)
 
 DEFENSES = {
     defense.name: defense
@@ -68,7 +68,7 @@ DEFENSES = {
             "anchor",
             anchor.anchor,
             anchor.move_any_map,
-            Recipe(ANCHORING, Weights(prediction=0.5, fidelity=24, stability=20), attack_steps=12),
+            Recipe(ANCHORING, LossWeights(prediction=0.5, fidelity=24, stability=20), attack_steps=12),
             uses_maps=True,
             limits="It does not protect the prediction: an attacker can still change the class, and the map will then "
             "look much as before. Its maps show where the model looks, but are nearly the same for every "
@@ -88,7 +88,7 @@ DEFENSES = {
             "trades",
             adversarial.trades,
             against_own_prediction,
-            replace(FINE_TUNING, weights=Weights(prediction=3)),
+            replace(FINE_TUNING, weights=LossWeights(prediction=3)),
             _published_vanilla(0.01, 6, 2e-4),
             limits=_COSTS_ACCURACY,
             version=2,
@@ -113,7 +113,7 @@ DEFENSES = {
             regularisers.atex,
             regularisers.atex_points,
             Recipe(GENTLE),
-            _published_regulariser(1.5e-3, 0, Weights()),
+            _published_regulariser(1.5e-3, 0, LossWeights()),
             used_weights=(),
             limits=_NO_WORST_CASE,
         ),
@@ -135,7 +135,5 @@ def get_defense(defense: str | Defense) -> Defense:
     if isinstance(defense, str):
         defense = import_object(defense) if ":" in defense else choose("defense", defense, DEFENSES)
     if not isinstance(defense, Defense):
-        raise InputError(
-            f"A defense of your own must be a heatproof.defenses.base.Defense, not {type(defense).__name__}."
-        )
+        raise InputError(f"A defense must be a heatproof.defenses.base.Defense, not {type(defense).__name__}.")
     return defense

@@ -3,57 +3,51 @@
 from dataclasses import replace
 from typing import Any
 
-from heatproof.auditing.audit import audit, goal_names
+from heatproof.auditing.audit import audit
 from heatproof.auditing.verdict import verdict
 from heatproof.data.imageset import ImageSet
-from heatproof.errors import InputError, require_counts, require_positive
+from heatproof.errors import InputError
 from heatproof.hardening.harden import fine_tune
 from heatproof.models.inputs import Model, prepare
-from heatproof.results.record import Record
+from heatproof.results.harden import Before, HardenResults
+from heatproof.results.record import Part
 from heatproof.runtime.progress import Progress, silent
 from heatproof.runtime.state import isolated
+from heatproof.settings.harden import ComparisonSettings, HardenSettings
 from heatproof.training.classifiers import Trained
-
-SHARED_WITH_AUDIT = ("explainer", "target", "eps", "seed", "device")
 
 
 def harden_and_audit(
-    model: Model,
-    data: Any,
-    test_data: Any = None,
-    *,
-    audit_images: int = 200,
-    audit_goals: str | None = None,
-    audit_steps: int | None = None,
-    tau: float | None = None,
-    limit: int | None = None,
-    progress: Progress = silent,
-    **options: Any,
-) -> Trained:
-    """Without `test_data`, up to a fifth of `data` is set aside for the audits. `options` go to `fine_tune`."""
-    require_counts(audit_images=audit_images, audit_steps=audit_steps)
-    require_positive(tau=tau)
-    shared = {name: options[name] for name in SHARED_WITH_AUDIT if name in options}
-    shared |= {"goals": goal_names(audit_goals), "steps": audit_steps, "tau": tau}
-    seed = options.get("seed", 0)
-    with isolated(seed):
-        inputs = prepare(model, data, device=options.get("device"), limit=limit, seed=seed, split="train")
+    model: Model, data: Any, test_data: Any = None, *, workdir: Any = None, progress: Progress = silent, **options: Any
+) -> Trained[HardenResults]:
+    """Without `test_data`, up to a fifth of `data` is set aside. `options` include `ComparisonSettings`."""
+    own = ComparisonSettings.of({name: options.pop(name) for name in ComparisonSettings.model_fields & options.keys()})
+    settings = HardenSettings.of(options)
+    shared = {name: getattr(settings, name) for name in ("explainer", "target", "eps", "seed", "device")}
+    shared |= {"goals": own.audit_goals, "steps": own.audit_steps, "tau": own.tau}
+    with isolated(seed := settings.seed):
+        inputs = prepare(model, data, device=settings.device, limit=settings.limit, seed=seed, split="train")
         original, training = inputs.model, inputs.data
         if test_data is None:
-            test, training = training.split(min(audit_images, max(1, len(training) // 5)), seed + 1)
+            test, training = training.split(min(own.audit_images, max(1, len(training) // 5)), seed + 1)
         else:
-            test = prepare(original, test_data, limit=audit_images, seed=seed).data
+            test = prepare(original, test_data, limit=own.audit_images, seed=seed).data
             _require_apart(training, test)
-    tuned = fine_tune(original, training, progress=progress, **options)
+    tuned = fine_tune(original, training, workdir=workdir, progress=progress, **options)
     before = audit(original, test, progress=lambda goal, done: progress(f"audit before: {goal}", done), **shared)
-    after = audit(
-        tuned.model,
-        test,
-        reference=original,
-        progress=lambda goal, done: progress(f"audit after: {goal}", done),
-        **shared,
-    )
-    return Trained(tuned.model, _combined(tuned.record, before, after))
+    shared |= {"reference": original, "progress": lambda goal, done: progress(f"audit after: {goal}", done)}
+    after = audit(tuned.model, test, **shared)
+    fitted, seconds = tuned.record.results, sum(dict(each.results.run)["seconds"] for each in (before, after))
+    parts = {
+        "kind": "harden",
+        "training": fitted.model_dump(include={"settings", "epochs", "limits"}),
+        "before": {name: getattr(before.results, name) for name in Before.model_fields},
+        "run": Part(**dict(fitted.run, audit_seconds=seconds)),
+    }
+    results = HardenResults.model_validate(dict(after.results) | parts)
+    results.verdict = verdict(results)
+    pictures = after.pictures | {f"before.{name}": picture for name, picture in before.pictures.items()}
+    return Trained(tuned.model, replace(after, results=results, pictures=pictures))
 
 
 def _require_apart(training: ImageSet, test: ImageSet) -> None:
@@ -64,16 +58,3 @@ def _require_apart(training: ImageSet, test: ImageSet) -> None:
             f"{len(repeated)} of the test images, such as {test.name(repeated[0])}, are also training images. "
             "Give separate ones, or leave out --test-data to have some set aside."
         )
-
-
-def _combined(training: Record, before: Record, after: Record) -> Record:
-    fitted, earlier = training.results, before.results
-    results = after.results | {
-        "kind": "harden",
-        "training": {name: fitted[name] for name in ("settings", "epochs", "limits")},
-        "before": {name: earlier[name] for name in ("clean", "goals", "worst_case", "controls", "verdict")},
-        "run": fitted["run"] | {"audit_seconds": earlier["run"]["seconds"] + after.results["run"]["seconds"]},
-    }
-    results["verdict"] = verdict(results)
-    pictures = after.pictures | {f"before.{name}": picture for name, picture in before.pictures.items()}
-    return replace(after, results=results, pictures=pictures)

@@ -13,10 +13,6 @@ class Before(Part):
     verdict: Verdict
 
 
-class FineTuneResults(TrainResults):
-    kind: str = "fine-tune"
-
-
 class HardenResults(AuditResults):
-    training: FineTuneResults
+    training: TrainResults
     before: Before

@@ -4,6 +4,7 @@ from heatproof.results.record import Part, Results
 
 
 class TrainResults(Results):
+    kind: str = "train"
     epochs: list[dict[str, float | None]]
     """Each epoch's mean loss terms and validation accuracy."""
     validation: Part = Part()

@@ -27,6 +27,7 @@ class HardenSettings(TrainSettings, MapSettings):
 
 
 class ComparisonSettings(Settings):
+    test_data: Any = option(None, "For the audits. By default, some of --data is set aside.")
     audit_images: Count = option(200, "How many images the audits use.")
     audit_goals: Several[GoalName] | None = option(None, "The audits' goals. By default, all.", "goals", min_length=1)
     audit_steps: Steps | None = option(None, "The audits' steps in a round.", "steps")

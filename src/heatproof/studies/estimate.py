@@ -33,7 +33,7 @@ def estimate_seconds(jobs: list[Job], device: str) -> list[float]:
 def _passes(job: Job, images: int) -> float:
     settings = job.settings
     if job.kind == "train":
-        return images * TRAINING_PASSES * (job.model.train_epochs or train.RECIPES[str(job.model.train)][0].epochs)
+        return images * TRAINING_PASSES * (job.model.train_epochs or train.SCHEDULES[str(job.model.train)][0].epochs)
     if job.kind == "leak":
         epochs = [
             settings["epochs"] or (JOINT_SCHEDULE if m == "joint" else PAPER_SCHEDULE).epochs

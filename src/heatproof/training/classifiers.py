@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Generic
 
 import torch
 from torch import Tensor
@@ -15,68 +15,71 @@ from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
 from heatproof.models.inputs import Inputs
 from heatproof.models.saving import save
-from heatproof.results.record import Record
+from heatproof.results.record import R, Record
 from heatproof.runtime.devices import send
 from heatproof.runtime.progress import Progress
+from heatproof.settings.train import TrainSettings
 from heatproof.training.evaluate import accuracy
-from heatproof.training.fit import Checkpoint, Diverged, Log, fit
+from heatproof.training.fit import Checkpoint, Diverged, Log, Losses, fit
 from heatproof.training.schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Trained:
+class Trained(Generic[R]):
     model: Classifier
-    record: Record
+    record: Record[R]
 
 
-def fit_classifier(
-    inputs: Inputs,
-    learner: Classifier,
-    data: ImageSet,
-    validation: ImageSet,
-    losses: Any,
-    schedule: Schedule,
-    settings: dict[str, Any],
-    workdir: str | os.PathLike | None,
-    log: Log,
-    progress: Progress,
-    repeatable: bool = True,
-) -> tuple[Classifier, Log]:
-    """Train `learner`, and hand its weights back in a plain copy of the user's module."""
-    key = repr(settings) + data.fingerprint() if workdir else ""
-    checkpoint = Checkpoint(Path(workdir, "checkpoint.pt"), key) if workdir else None
+@dataclass(frozen=True)
+class Trainer:
+    """Trains `learner`, a private copy of the model in `inputs`, on the images in `inputs`."""
 
-    def plain() -> Classifier:
-        result = inputs.model.clone().eval()
-        result.module.load_state_dict(learner.module.state_dict())
-        result.classes = inputs.data.classes
+    inputs: Inputs
+    learner: Classifier
+    validation: ImageSet
+    settings: TrainSettings
+    workdir: str | os.PathLike | None
+    progress: Progress
+
+    def fit(
+        self,
+        losses: Callable[..., Losses],
+        schedule: Schedule,
+        repeatable: bool = True,
+        attack_seconds: Callable[[], float] = float,
+    ) -> Log:
+        learner, data = self.learner, self.inputs.data
+        parts = self.settings.key(), self.inputs.model.fingerprint(), self.workdir and data.fingerprint(), schedule
+        checkpoint = Checkpoint(Path(self.workdir, "checkpoint.pt"), repr(parts)) if self.workdir else None
+        try:
+            return fit(
+                learner.module,
+                len(data),
+                losses,
+                schedule,
+                fetch=_fetcher(data, learner.device),
+                repeatable=repeatable,
+                seed=self.settings.seed,
+                validate=lambda: accuracy(learner, self.validation, learner.device),
+                checkpoint=checkpoint,
+                attack_seconds=attack_seconds,
+                progress=self.progress,
+            )
+        except torch.OutOfMemoryError as error:
+            raise InputError(f"Batches of {schedule.batch_size} do not fit the GPU. Lower --batch-size.") from error
+        except Diverged as error:
+            if not checkpoint:
+                raise
+            save(self.model(), kept := checkpoint.path.with_name("last-good.safetensors"))
+            checkpoint.path.unlink(missing_ok=True)  # resuming would only diverge again
+            raise Diverged(f"{error} The last good weights are in {kept}.") from error
+
+    def model(self) -> Classifier:
+        """The learner's weights in a plain copy of the user's module."""
+        result = self.inputs.model.clone().eval()
+        result.module.load_state_dict(self.learner.module.state_dict())
+        result.classes = self.inputs.data.classes
         return result
-
-    try:
-        fit(
-            learner.module,
-            len(data),
-            losses,
-            schedule,
-            fetch=_fetcher(data, learner.device),
-            repeatable=repeatable,
-            seed=settings["seed"],
-            validate=lambda: accuracy(learner, validation, learner.device),
-            checkpoint=checkpoint,
-            log=log,
-            progress=progress,
-        )
-    except torch.OutOfMemoryError as error:
-        raise InputError(
-            f"The GPU has too little free memory for batches of {schedule.batch_size}. Lower --batch-size."
-        ) from error
-    except Diverged as error:
-        if not checkpoint:
-            raise
-        save(plain(), kept := checkpoint.path.with_name("last-good.safetensors"))
-        checkpoint.path.unlink(missing_ok=True)  # resuming would only diverge again
-        raise Diverged(f"{error} The last good weights are in {kept}.") from error
-    return plain(), log
 
 
 def _fetcher(data: ImageSet, device: torch.device) -> Callable[[Tensor], tuple[Tensor, Tensor]]:

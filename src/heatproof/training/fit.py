@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import io
 import math
 import time
 from collections import defaultdict
@@ -35,8 +36,6 @@ class Log:
     epochs: list[dict[str, float]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: {"attacks": 0.0, "training": 0.0, "other": 0.0})
     sums: dict[str, float] = field(default_factory=dict)
-    attacking: float = 0.0
-    """A loss function that runs attacks adds their time here, for the present step."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,29 @@ class Checkpoint:
     path: Path
     key: str
     """Names the run, so that another run cannot resume from this file."""
+
+    def save(self, weights: Any, optimisers: list[torch.optim.Optimizer], log: Log, best: Any) -> None:
+        states = [optimiser.state_dict() for optimiser in optimisers]
+        state = {"key": self.key, "weights": weights, "optimisers": states, "log": vars(log), "best": best}
+        torch.save(state, buffer := io.BytesIO())  # on a file, it would turn a full disk into an obscure error
+        with replacing(self.path) as scratch:
+            scratch.write_bytes(buffer.getbuffer())
+
+    def resume(self, module: nn.Module, optimisers: list[torch.optim.Optimizer], log: Log) -> Any:
+        try:
+            state = torch.load(self.path, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise InputError(f"The checkpoint {self.path} is damaged. Delete it to start again.") from error
+        if state["key"] != self.key:
+            raise InputError(
+                f"{self.path} is from an unfinished run with other settings, data or weights. "
+                "Repeat that command to finish it, delete the file, or choose another --out."
+            )
+        module.load_state_dict(state["weights"])
+        for optimiser, stored in zip(optimisers, state["optimisers"]):
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": stored["state"]})  # the device may differ
+        vars(log).update(state["log"])
+        return state["best"]
 
 
 def fit(
@@ -57,18 +79,20 @@ def fit(
     seed: int = 0,
     validate: Callable[[], float] | None = None,
     checkpoint: Checkpoint | None = None,
-    log: Log | None = None,
+    attack_seconds: Callable[[], float] = float,
     progress: Progress = silent,
 ) -> Log:
     """Lower the sum of `losses(*fetch(rows), progress)` over `count` rows. A resumed run ends as an unbroken one would.
 
     `repeatable` says that `losses` keeps no state outside tensors, so that a GPU may replay a recording of it.
+    `attack_seconds` says how long its last call spent on attacks.
     """
-    log, device = log or Log(), next(module.parameters()).device
-    step = _Step(module, losses, schedule, log, repeatable)
+    log, device = Log(), next(module.parameters()).device
     per_epoch = max(1, round(count / schedule.batch_size))
     steps = max(1, round(per_epoch * schedule.epochs))
-    best = _resume(checkpoint, module, step.optimisers, log)
+    step = _Step(module, losses, schedule, RecordedStep() if repeatable else None, attack_seconds)
+    best = checkpoint.resume(module, step.optimisers, log) if checkpoint and checkpoint.path.exists() else None
+    schedulers = [schedule.scheduler(optimiser, log.step, steps) for optimiser in step.optimisers]
     good, saved_at = _snapshot(module), time.perf_counter()
     batches: tuple[Tensor, ...] = ()
     with own_stream(device):
@@ -78,18 +102,17 @@ def fit(
             if position == 0 or not batches:
                 batches = torch.randperm(count, generator=seeded(seed, epoch)).tensor_split(per_epoch)
             stretch = batches[position : position + min(STEPS_BETWEEN_LOOKS[device.type == "cuda"], steps - log.step)]
-            if not step.take((fetch(rows) for rows in stretch), steps, seed):
+            if not step.take((fetch(rows) for rows in stretch), schedulers, log, steps, seed):
                 module.load_state_dict(good)
-                raise Diverged(
-                    f"Training diverged in epoch {epoch + 1}: the loss is not finite. Lower the rate (--lr)."
-                )
+                raise Diverged(f"Training diverged in epoch {epoch + 1}. Lower the rate (--lr).")
             trained = time.perf_counter()
             epoch_over = log.step % per_epoch == 0 or log.step == steps
             if epoch_over and _close_epoch(log, position + len(stretch), validate) and schedule.keep_best:
                 best = _snapshot(module)
             if (epoch_over or trained - saved_at > CHECKPOINT_SECONDS) and _is_finite(module):
                 good, saved_at = _snapshot(module), trained
-                _save(checkpoint, good, step.optimisers, log, best)
+                if checkpoint:
+                    checkpoint.save(good, step.optimisers, log, best)
             log.seconds["other"] += time.perf_counter() - trained
     module.zero_grad()
     if not _is_finite(module):
@@ -100,27 +123,31 @@ def fit(
     return log
 
 
+@dataclass
 class _Step:
-    def __init__(
-        self, module: nn.Module, losses: Callable[..., Losses], schedule: Schedule, log: Log, repeatable: bool
-    ) -> None:
-        self.optimisers = schedule.optimisers(module)
-        self._weights = [weight for weight in module.parameters() if weight.requires_grad]
-        self._losses, self._schedule, self._log = losses, schedule, log
-        self._recorded = RecordedStep() if repeatable else None
+    module: nn.Module
+    losses: Callable[..., Losses]
+    schedule: Schedule
+    recorded: RecordedStep | None
+    attack_seconds: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self.optimisers = self.schedule.optimisers(self.module)
+        self._weights = [weight for weight in self.module.parameters() if weight.requires_grad]
         self._names: list[str] = []
         self._attack_share = 0.0
 
-    def take(self, batches: Iterable[tuple[Tensor, ...]], steps: int, seed: int) -> bool:
+    def take(self, batches: Iterable[tuple[Tensor, ...]], schedulers: Any, log: Log, steps: int, seed: int) -> bool:
         """Train on each batch, and say whether all stayed finite. Only the end waits for a GPU."""
-        log, device, started = self._log, self._weights[0].device, time.perf_counter()
+        device, started = self._weights[0].device, time.perf_counter()
         values, names = [], []
         reseed(seed, log.step)  # a data set may augment as it is read
         for batch in batches:
-            self._schedule.set_rate(self.optimisers, log.step, steps)
             inputs = *(send(each, device) for each in batch), torch.full((), log.step / steps, device=device)
-            values.append(self._recorded(self._run, inputs) if self._recorded else self._run(*inputs))
+            values.append(self.recorded(self._run, inputs) if self.recorded else self._run(*inputs))
             names += [*self._names, None]  # a user's loss may have other terms at each step
+            for scheduler in schedulers:
+                scheduler.step()
             log.step += 1
             reseed(seed, log.step)
         numbers = torch.cat(values).tolist()
@@ -134,16 +161,16 @@ class _Step:
 
     def _run(self, *inputs: Tensor) -> Tensor:
         """The loss terms, and the size of their gradient."""
-        started, self._log.attacking = time.perf_counter(), 0.0
-        terms = self._losses(*inputs)
+        started = time.perf_counter()
+        terms = self.losses(*inputs)
         self._names, values = list(terms), torch.stack(list(terms.values()))
         for weight in self._weights:
             weight.grad = None
         values.sum().backward(inputs=self._weights)
-        size = nn.utils.clip_grad_norm_(self._weights, self._schedule.clip, foreach=True)
+        size = nn.utils.clip_grad_norm_(self._weights, self.schedule.clip, foreach=True)
         for optimiser in self.optimisers:
             optimiser.step()
-        self._attack_share = self._log.attacking / (time.perf_counter() - started)
+        self._attack_share = self.attack_seconds() / (time.perf_counter() - started)
         return torch.cat([values.detach(), size[None].to(values)])
 
 
@@ -163,32 +190,3 @@ def _snapshot(module: nn.Module) -> dict[str, Tensor]:
 
 def _is_finite(module: nn.Module) -> bool:
     return bool(torch.stack([tensor.isfinite().all() for tensor in module.state_dict().values()]).all())
-
-
-def _save(
-    checkpoint: Checkpoint | None, weights: Any, optimisers: list[torch.optim.Optimizer], log: Log, best: Any
-) -> None:
-    if checkpoint:
-        states = [optimiser.state_dict() for optimiser in optimisers]
-        state = {"key": checkpoint.key, "weights": weights, "optimisers": states, "log": vars(log), "best": best}
-        with replacing(checkpoint.path) as scratch, scratch.open("wb") as file:
-            torch.save(state, file)
-
-
-def _resume(checkpoint: Checkpoint | None, module: nn.Module, optimisers: list[torch.optim.Optimizer], log: Log) -> Any:
-    if not checkpoint or not checkpoint.path.exists():
-        return None
-    try:
-        state = torch.load(checkpoint.path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise InputError(f"The checkpoint {checkpoint.path} is damaged. Delete it to start again.") from error
-    if state["key"] != checkpoint.key:
-        raise InputError(
-            f"{checkpoint.path} is from an unfinished run with other settings, data or weights. "
-            "Repeat that command to finish it, delete the file, or choose another --out."
-        )
-    module.load_state_dict(state["weights"])
-    for optimiser, stored in zip(optimisers, state["optimisers"]):
-        optimiser.load_state_dict(optimiser.state_dict() | {"state": stored["state"]})  # the device may differ
-    vars(log).update(state["log"])
-    return state["best"]

@@ -7,8 +7,7 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
-
-from heatproof.errors import require_counts, require_positive
+from torch.optim.lr_scheduler import LambdaLR
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,7 @@ class Schedule:
 
     def overridden(self, epochs: float | None, lr: float | None = None, batch_size: int | None = None) -> Self:
         """None keeps a setting."""
-        require_positive(epochs=epochs, lr=lr)
-        require_counts(batch_size=batch_size)
-        changes: dict[str, Any] = {"epochs": epochs, "lr": lr, "batch_size": batch_size}
-        return replace(self, **{name: value for name, value in changes.items() if value is not None})
+        return replace(self, epochs=epochs or self.epochs, lr=lr or self.lr, batch_size=batch_size or self.batch_size)
 
     def stretched(self, count: int, fewest_steps: int, most_epochs: int) -> Self:
         """With more epochs, if `count` images would give too few steps."""
@@ -40,27 +36,28 @@ class Schedule:
     def optimisers(self, module: nn.Module) -> list[torch.optim.Optimizer]:
         weights = [weight for weight in module.parameters() if weight.requires_grad]
         on_gpu = any(weight.is_cuda for weight in weights)
-        options: dict[str, Any] = {"weight_decay": self.weight_decay, "fused" if on_gpu else "foreach": True}
+        options: Any = {"weight_decay": self.weight_decay, "fused" if on_gpu else "foreach": True}
 
-        def group(members: list[nn.Parameter]) -> list[dict[str, Any]]:
+        def group(members: list[nn.Parameter], rate: float) -> Any:
             """A recorded step can follow only a rate that lives on the GPU."""
-            return [{"params": members} | ({"lr": torch.zeros((), device=weights[0].device)} if on_gpu else {})]
+            return [{"params": members, "lr": torch.tensor(rate, device=weights[0].device) if on_gpu else rate}]
 
         if self.optimiser == "sgd":
-            return [torch.optim.SGD(group(weights), self.lr, momentum=0.9, **options)]
+            return [torch.optim.SGD(group(weights, self.lr), momentum=0.9, **options)]
         filters = [w for w in weights if self.optimiser == "muon" and w.ndim == 4 and w[0, 0].numel() > 1]
         others = [w for w in weights if all(w is not each for each in filters)]
-        adam = torch.optim.AdamW(group(others), self.lr, capturable=on_gpu, **options)
-        return [adam, FilterMuon(group(filters), self.lr * FilterMuon.RATE_RATIO)] if filters else [adam]
+        adam = torch.optim.AdamW(group(others, self.lr), capturable=on_gpu, **options)
+        return [adam, FilterMuon(group(filters, self.lr * FilterMuon.RATE_RATIO), {})] if filters else [adam]
 
-    def set_rate(self, optimisers: list[torch.optim.Optimizer], step: int, steps: int) -> None:
-        if self.drops is None:
-            factor = min((step + 1) / (0.1 * steps), (1 - step / steps) / 0.9, 1)
-        else:
-            factor = 0.1 ** sum(step / steps >= drop for drop in self.drops)
-        for optimiser in optimisers:
-            (group,), rate = optimiser.param_groups, optimiser.defaults["lr"] * factor
-            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+    def scheduler(self, optimiser: torch.optim.Optimizer, first: int, steps: int) -> LambdaLR:
+        """For a run of `steps` that goes on from step `first`."""
+
+        def factor(step: int) -> float:
+            if self.drops is None:
+                return min((step + 1) / (0.1 * steps), (1 - step / steps) / 0.9, 1)
+            return 0.1 ** sum(step / steps >= drop for drop in self.drops)
+
+        return LambdaLR(optimiser, lambda step: factor(first + step))
 
 
 class FilterMuon(torch.optim.Optimizer):
@@ -68,9 +65,6 @@ class FilterMuon(torch.optim.Optimizer):
 
     RATE_RATIO, MOMENTUM = 25, 0.8
     NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
-
-    def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
-        super().__init__(groups, {"lr": lr})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

@@ -9,28 +9,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heatproof.arguments import checked
 from heatproof.data.imageset import ImageSet
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.data.sources import open_data
-from heatproof.errors import InputError, choose
+from heatproof.errors import InputError
 from heatproof.models.architectures import is_built_in
 from heatproof.models.classifier import Classifier
-from heatproof.models.inputs import Device, Model, first_images, prepare
+from heatproof.models.inputs import Model, first_images, prepare
 from heatproof.models.loading import CHECKPOINT_SUFFIXES, adjusted, load
 from heatproof.models.zoo import HUBS, build
 from heatproof.results.record import Record
+from heatproof.results.train import TrainResults
 from heatproof.runtime.devices import machine_facts
 from heatproof.runtime.progress import Progress, silent
 from heatproof.runtime.state import isolated
+from heatproof.settings.subject import LoadSettings
+from heatproof.settings.train import TrainSettings
 from heatproof.speedups.copies import trainable_copy
 from heatproof.training.augment import SHIFT, may_mirror, shift_and_mirror
-from heatproof.training.classifiers import Trained, fit_classifier, within_memory
+from heatproof.training.classifiers import Trained, Trainer, within_memory
 from heatproof.training.evaluate import accuracy
-from heatproof.training.fit import Log, Losses
+from heatproof.training.fit import Losses
 from heatproof.training.schedule import Schedule
 
-RECIPES = {
+SCHEDULES = {
     "auto": (Schedule(epochs=15, lr=0.003, weight_decay=0.05), 0.05),
     "paper": (Schedule(200, 0.1, 128, "sgd", 1e-4, drops=(0.5, 0.75), keep_best=True), 0.2),
 }
@@ -42,53 +44,44 @@ def train(model: Model, images: Any, labels: Any = None, **options: Any) -> Clas
     return run_training(model, images, labels, **options).model
 
 
-@checked
 def run_training(
     model: Model,
     images: Any,
     labels: Any = None,
     *,
-    recipe: str = "auto",
-    epochs: float | None = None,
-    lr: float | None = None,
-    batch_size: int | None = None,
-    mirror: bool | None = None,
-    limit: int | None = None,
-    seed: int = 0,
-    device: Device = None,
     workdir: str | os.PathLike | None = None,
     progress: Progress = silent,
-    **overrides: Any,
-) -> Trained:
-    """With `workdir`, a killed run resumes from there. `overrides` are `heatproof.load`'s keywords."""
-    started = time.perf_counter()
-    schedule, held_out = choose("recipe", recipe, RECIPES)
+    **options: Any,
+) -> Trained[TrainResults]:
+    """With `workdir`, a killed run resumes from there. `options` are `TrainSettings` and `heatproof.load`'s."""
+    overrides = {name: options.pop(name) for name in LoadSettings.model_fields & options.keys()}
+    started, settings = time.perf_counter(), TrainSettings.of(options)
+    (schedule, held_out), seed = SCHEDULES[settings.recipe], settings.seed
     with isolated(seed):
-        data = open_data(images, labels, "train").sample(limit, seed)
+        data = open_data(images, labels, "train").sample(settings.limit, seed)
         if data.labels is None or len(data) < 3:
             raise InputError("Training needs at least three labelled images: class folders, a CSV list, or labels.")
-        inputs = prepare(_starting_point(model, data, overrides), data, device=device)
+        inputs = prepare(_starting_point(model, data, **overrides), data, device=settings.device)
         validation, data = inputs.data.split(max(1, round(len(data) * held_out)), seed)
         learner = trainable_copy(inputs.model, inputs.probe, closed_form=False)
-        schedule = within_memory(schedule, inputs).overridden(epochs=epochs, lr=lr, batch_size=batch_size)
-        mirror = may_mirror(inputs.probe) if mirror is None else mirror
-        settings = inputs.describe() | {"recipe": recipe, "seed": seed, "mirror": mirror} | asdict(schedule)
+        schedule = within_memory(schedule, inputs).overridden(settings.epochs, settings.lr, settings.batch_size)
+        mirror = may_mirror(inputs.probe) if settings.mirror is None else settings.mirror
 
         def losses(pixels: Tensor, targets: Tensor, _: Tensor) -> Losses:
             with learner.learning():
                 return {"cross_entropy": F.cross_entropy(learner(shift_and_mirror(pixels, mirror, SHIFT)), targets)}
 
-        result, log = fit_classifier(
-            inputs, learner, data, validation, losses, schedule, settings, workdir, Log(), progress
-        )
+        trainer = Trainer(replace(inputs, data=data), learner, validation, settings, workdir, progress)
+        log, result = trainer.fit(losses, schedule), trainer.model()
         score = accuracy(result, validation, result.device)
     verdict = {"headline": f"The model reaches {score:.1%} on {len(validation):,} images held out from its training."}
-    results = {"kind": "train", "settings": settings, "validation": {"accuracy": score}, "verdict": verdict}
+    used = inputs.describe() | {"recipe": settings.recipe, "seed": seed, "mirror": mirror} | asdict(schedule)
+    results = {"kind": "train", "settings": used, "validation": {"accuracy": score}, "verdict": verdict}
     run = machine_facts(result.device) | {"seconds": time.perf_counter() - started, "time_spent": log.seconds}
-    return Trained(result, Record(results | {"epochs": log.epochs, "run": run}))
+    return Trained(result, Record(TrainResults.model_validate(results | {"epochs": log.epochs, "run": run})))
 
 
-def _starting_point(model: Model, data: ImageSet, overrides: dict[str, Any]) -> Model:
+def _starting_point(model: Model, data: ImageSet, **overrides: Any) -> Model:
     """An architecture's name gives fresh weights, shaped and normalised for this data."""
     if isinstance(model, nn.Module) or os.fspath(model).endswith(CHECKPOINT_SUFFIXES) or model == "example":
         return load(model, **overrides)
