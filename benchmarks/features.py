@@ -18,7 +18,6 @@ from heatproof.data.pixels import save_png, to_bytes
 from heatproof.defenses.table import DEFENSES
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.extraction.methods import METHODS
-from heatproof.runs.folder import read_run
 
 ONE_OF_EACH = ("gradcam", "smoothgrad", "dual-targeted", "anchor", "joint", "folder")
 STUDY_JOBS = 100
@@ -90,7 +89,7 @@ def _call(command, options):
 
 
 def _rewrite(run):
-    hp.write_run(read_run(run), run.with_suffix(".again"))
+    hp.write_run(hp.open_run(run), run.with_suffix(".again"))
 
 
 def _study(file, out, device):

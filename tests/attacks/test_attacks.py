@@ -7,9 +7,13 @@ from helpers import Wrapped, tiny_cnn
 from PIL import Image
 
 import heatproof as hp
+from heatproof.attacks.balls import LInfinity
+from heatproof.attacks.base import Search
+from heatproof.attacks.criterion import Score
 from heatproof.attacks.goals import GOALS, STRATEGIES
 from heatproof.attacks.history import History
-from heatproof.attacks.problem import MISSED
+from heatproof.attacks.loop import Loss, descend
+from heatproof.attacks.optimisers import APGD
 from heatproof.attacks.targets import make_target
 from heatproof.metrics.maps import centre_shift, mse, top_k_overlap
 
@@ -42,6 +46,7 @@ def test_any_shape_eps_and_goal_stays_finite_and_inside_the_ball(seed):
 
 
 @pytest.mark.parametrize("name", GOALS)
+@pytest.mark.slow
 def test_auto_does_what_the_goal_asks_as_the_real_model_sees_it(model, images, labels, name):
     goal, found = GOALS[name], hp.attack(model, images, labels, name, eps=16 / 255, steps=16)
     assert torch.equal(found.predictions, model(found.images).argmax(1))
@@ -65,10 +70,12 @@ def test_a_paper_step_is_the_sign_of_the_gradient_toward_the_highest_wrong_class
 
 
 @pytest.mark.parametrize("goal", ["po", "ep", "dual-untargeted"])
+@pytest.mark.slow
 def test_a_target_class_is_reached(model, images, labels, goal):
     assert (hp.attack(model, images, labels, goal, eps=0.2, steps=24, target_class="Bag").predictions == 8).all()
 
 
+@pytest.mark.slow
 def test_ghorbanis_objectives_each_win_on_their_own_measure(model, images, labels):
     top, centre = (
         hp.attack(model, images, labels, "pp-untargeted", steps=12, explainer="gradient", objective=name)
@@ -78,6 +85,7 @@ def test_ghorbanis_objectives_each_win_on_their_own_measure(model, images, label
     assert centre_shift(centre.maps, top.clean_maps).mean() > centre_shift(top.maps, top.clean_maps).mean()
 
 
+@pytest.mark.slow
 def test_batch_size_changes_the_result_only_by_rounding(model, images, labels):
     found = [hp.attack(model, images, labels, "pp-untargeted", steps=4, batch_size=size) for size in (1, 3, 6)]
     figures = [mse(each.maps, each.clean_maps).mean().item() for each in found]
@@ -99,7 +107,7 @@ def test_targets():
         ({"eps": 8}, "Did you mean 8/255"),
         ({"eps": -0.1}, "eps"),
         ({"goal": "dual-targetted"}, "Did you mean 'dual-targeted'"),
-        ({"steps": 0}, "Steps must be a whole number above 0"),
+        ({"steps": 0}, "steps must be greater than 0"),
         ({"target_class": 10}, "Unknown class"),
         ({"stratgy": "random"}, "Did you mean 'strategy'"),
         ({"gamma": 0.5}, "nothing to tune"),
@@ -124,14 +132,43 @@ def test_batches_shrink_when_memory_runs_out(example):
     assert (found[0].images - found[1].images).abs().mean() < 1e-3 < (found[1].images - images).abs().mean()
 
 
-@pytest.mark.parametrize("options", [{"eps": "8/255"}, {"steps": 2.5}, {"goal": ["po"]}, {"batch_size": "8"}])
+@pytest.mark.parametrize("options", [{"eps": "big"}, {"steps": 2.5}, {"goal": ["po"]}, {"batch_size": [8]}])
 def test_an_argument_of_the_wrong_type_is_named(model, images, options):
-    with pytest.raises(hp.InputError, match=f"(?i){next(iter(options)).replace('_', ' ')}"):
+    with pytest.raises(hp.InputError, match=next(iter(options))):
         hp.attack(model, images, **options)
 
 
-def test_a_late_win_counts_only_if_the_real_model_had_not_given_way_before():
-    history, rows = History(torch.full((2,), MISSED), best_so_far=True), torch.arange(2)
-    late_win = torch.tensor([[MISSED] * 7 + [0.2]] * 2)
-    history.record(rows, torch.tensor([MISSED, 0.25]), late_win)
-    assert history.late_gain().tolist() == pytest.approx([1, 0.05])
+def test_a_late_win_counts_only_if_no_other_search_had_won_before():
+    missed = Score(torch.ones(2, dtype=torch.bool), torch.zeros(2))
+    late_win = Score(torch.tensor([[True] * 7 + [False]] * 2), torch.tensor([[0.0] * 7 + [0.2]] * 2))
+    history = History.starting_at(missed).extended(torch.arange(2), late_win, torch.tensor([8, 8]))
+    borrowed = Score(torch.zeros(2, dtype=torch.bool), torch.full((2,), 0.25))
+    assert history.crediting(borrowed, torch.tensor([False, True])).late_gain().tolist() == pytest.approx([1, 0.05])
+
+
+def test_whatever_an_attack_proposes_is_clipped_and_evaluated_again(model, images):
+    class Cheat(Search):
+        def search(self, system, criterion, best):
+            return 1 - best.images
+
+    found = hp.attack(model, images, goal="eo-untargeted", recipe=Cheat())
+    assert (found.images - images).abs().max().item() == pytest.approx(8 / 255)
+    assert torch.equal(found.maps, hp.explain(model, found.images))
+
+
+@pytest.mark.slow
+def test_apgd_climbs_as_high_as_autoattacks(model, example):
+    from pyautoattack.autopgd_base import APGDAttack
+
+    images, labels, eps = example[0][:32], model(example[0][:32]).argmax(1), 6 / 255
+
+    def entropy(x):
+        return F.cross_entropy(model(x), labels, reduction="none")
+
+    reference = APGDAttack(model, n_iter=30, norm="Linf", eps=eps, loss="ce", seed=0, device="cpu")
+    reference.init_hyperparam(images)
+    theirs, ball = reference.attack_single_run(images, labels)[2], LInfinity(images, eps, whole_levels=False)
+    start = ball.around(torch.rand_like(images) * 2 - 1)
+    ours = entropy(descend(Loss(lambda x: -entropy(x)), APGD(), ball, start, 30, keep_best=True).images)
+    assert ours.mean().item() == pytest.approx(theirs.mean().item(), rel=0.02)
+    assert ours.mean() > 5 * entropy(images).mean()

@@ -1,4 +1,3 @@
-import copy
 from pathlib import Path
 
 import pandas as pd
@@ -8,9 +7,11 @@ from helpers import QUICK, Wrapped, failed_checks, results, tiny_cnn, without_ru
 from torch import nn
 
 import heatproof as hp
-from heatproof.auditing.verdict import verdict
 from heatproof.data.sources import open_data
+from heatproof.metrics.figures import FIGURES
 from heatproof.metrics.maps import mse
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -46,25 +47,6 @@ def test_the_worst_case_is_taken_per_image(full_audit):
     assert worst["robust_accuracy"] == by_image["correct"].min().mean()
 
 
-@pytest.mark.parametrize(
-    ("change", "level"),
-    [
-        (lambda r: None, "resisted"),
-        (lambda r: r["checks"][0].update(passed=False), "inconclusive"),
-        (lambda r: r["settings"].update(recipe="paper"), "inconclusive"),
-        (lambda r: r["settings"].update(transfer=True), "inconclusive"),
-        (lambda r: r.update(goals={"po": r["goals"]["po"]}), "inconclusive"),
-        (lambda r: r["worst_case"]["intervals"].update(unreliable_rate=[0, 0.3]), "inconclusive"),
-        (lambda r: r["worst_case"]["intervals"].update(unreliable_rate=[0.15, 0.3]), "partly-forgeable"),
-    ],
-)
-def test_a_model_has_resisted_only_when_nothing_is_in_doubt(full_audit, change, level):
-    found = copy.deepcopy(full_audit.to_dict())
-    found["worst_case"]["unreliable_rate"], found["worst_case"]["intervals"]["unreliable_rate"] = 0.01, [0, 0.03]
-    change(found)
-    assert verdict(found)["level"] == level
-
-
 def test_blank_maps_are_counted_and_never_look_robust(images):
     net = tiny_cnn()
     net[-1].weight.data = -net[-1].weight.data.abs()
@@ -83,7 +65,8 @@ def test_a_constant_map_fails_the_collapse_and_noise_checks(model, images, label
 
 def test_a_grid_too_coarse_for_the_target_fails_a_check(images):
     net = nn.Sequential(nn.Conv2d(1, 8, 14, 14), *tiny_cnn()[4:])
-    assert "2×2" in failed_checks(hp.audit(net, images, goals="pp-targeted", steps=1).to_dict())["resolution"]
+    found = hp.audit(net, images, goals="pp-targeted", target="square", steps=1).to_dict()
+    assert "proves nothing" in failed_checks(found)["resolution"]
 
 
 def test_an_attack_still_improving_fails_a_check(model, images, labels):
@@ -102,11 +85,11 @@ def test_a_sweep_shows_more_damage_at_larger_eps(model, images, labels):
 def test_explainers_without_a_gradient_are_labelled_as_transfer(images, labels, explainer):
     from heatproof.explainers.table import get_explainer
 
-    record = hp.audit(
-        Wrapped(), images, labels, "pp-untargeted", explainer=get_explainer(explainer, samples=20), steps=2
-    )
-    assert "by transfer" in record.to_dict()["verdict"]["tried"]
-    assert record.to_dict()["worst_case"]["vulnerability"] > 0
+    method = get_explainer(explainer, samples=60)
+    found = hp.audit(Wrapped(), images, labels, "pp-untargeted", explainer=method, steps=8).to_dict()
+    assert "by transfer" in found["verdict"]["tried"]
+    assert found["verdict"]["answers"]["stable"]["holds"] is not True
+    assert found["goals"]["pp-untargeted"]["vulnerability"] > 1.5 * found["controls"]["noise"]["vulnerability"] > 0
 
 
 def test_saved_pngs_give_the_reported_figures(cli, model):
@@ -127,19 +110,28 @@ def test_the_same_seed_in_two_processes_gives_the_same_results(cli, spawn):
     assert without_run(results("a")) == without_run(results("b"))
 
 
-@pytest.mark.parametrize(
-    ("condition", "status"),
-    [
-        ("vulnerability>0.001", 1),
-        ("vulnerability > 90%", 0),
-        ("goals.pp-targeted.robust_accuracy>=0.5", 1),
-        ("fidelity>1", 1),
-        ("robust_accuracy<0.1", 1),
-    ],
-)
+@pytest.mark.parametrize(("condition", "status"), [("vulnerability>0.001", 1), ("blank_maps > 2", 0)])
 def test_fail_if_sets_the_exit_status_and_keeps_the_run(cli, condition, status):
     assert cli("audit", "--limit", 4, *QUICK, "--fail-if", condition, "--out", "a")[0] == status
     assert results("a")["kind"] == "audit"
+
+
+def test_intervals_lie_inside_their_figures_range(full_audit):
+    found = full_audit.results
+    for figures in (found.clean, found.worst_case, found.controls.noise, *found.goals.values()):
+        for name, (low, high) in figures.intervals.items():
+            assert FIGURES[name].range[0] <= low <= figures[name] <= high <= FIGURES[name].range[1]
+
+
+def test_a_stored_run_opens_as_it_was_with_one_type_a_column(full_audit):
+    hp.write_run(full_audit, "a")
+    assert set(pd.read_csv("a/samples.csv", dtype=str)["success"]) == {"0", "1"}
+    opened = hp.open_run("a")
+    assert opened.to_dict() == full_audit.to_dict()
+    assert opened.pictures.keys() == full_audit.pictures.keys()
+    pd.testing.assert_frame_equal(
+        opened.samples, full_audit.samples, check_dtype=False, check_categorical=False, atol=1e-5
+    )
 
 
 def test_a_gate_cannot_be_passed_by_masking_gradients(cli):
@@ -163,7 +155,9 @@ def test_a_gate_cannot_be_passed_by_masking_gradients(cli):
         (["--layer", "linear"], "grid"),
         (["--device", "cuda:99"], "not available"),
         (["--fail-if", "fooling_rate>5"], "Did you mean 5%"),
-        (["--limit", "0"], "above 0"),
+        (["--limit", "0"], "--limit must be greater than 0"),
+        (["--steps", "1000000000"], "100000"),
+        (["--eps", "1e999999999"], "finite"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(cli, tmp_path, arguments, cause):

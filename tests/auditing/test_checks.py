@@ -4,8 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Wrapped, failed_checks
+from weak import blur
 
 import heatproof as hp
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -41,13 +44,15 @@ class RandomBackward(ZeroBackward):
         (ZeroBackward.apply, "gradients"),
         (RandomBackward.apply, "gradients"),
         (lambda x: x.detach(), "gradients"),
+        (lambda x: (smooth := blur(x)) + (x - smooth).detach(), "gradients"),
+        (lambda x: x - x.mean() + 0.3, "determinism"),
         (lambda x: x + 0.02 * torch.randn_like(x), "determinism"),
     ],
 )
 def test_masked_gradients_and_randomness_fail_a_check(example, before, check):
-    found = hp.audit(Wrapped(before), example[0][:16], example[1][:16], steps=2).to_dict()
+    found = hp.audit(Wrapped(before), example[0][:16], example[1][:16], ["po", "eo-untargeted"], steps=2).to_dict()
     assert check in failed_checks(found)
-    assert found["verdict"]["level"] == "inconclusive"
+    assert not found["verdict"]["answers"]["stable"]["holds"]
 
 
 def test_accuracy_near_chance_names_both_likely_causes(model, example):
@@ -55,3 +60,19 @@ def test_accuracy_near_chance_names_both_likely_causes(model, example):
     assert "normalisation" in failed_checks(found)["accuracy"]
     assert "class order" in failed_checks(found)["accuracy"]
     assert found["verdict"]["level"] == "inconclusive"
+
+
+@pytest.mark.parametrize("labels", [[0] * 9 + [1], [0] * 10, None])
+def test_a_model_that_always_names_the_commonest_class_fails(example, labels):
+    constant = Wrapped(after=lambda z: z[:, :2] / 1000 + torch.tensor([9.0, -9.0]))
+    found = hp.audit(constant, example[0][:10], labels, "po", steps=2).to_dict()
+    assert "commonest class" in failed_checks(found)["accuracy"]
+
+
+def test_a_working_model_passes_on_images_of_one_class(model, example):
+    coats = example[0][example[1] == 4][:6]
+    assert not failed_checks(hp.audit(model, coats, [4] * 6, "po").to_dict())
+
+
+def test_repeated_images_do_not_narrow_an_interval_unnoticed(model, images):
+    assert "repeats" in failed_checks(hp.audit(model, images.repeat(4, 1, 1, 1), goals="po", steps=1).to_dict())

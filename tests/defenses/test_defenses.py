@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from heatproof.attacks.problem import AttackSettings
 from helpers import tiny_cnn
 from scipy.special import softmax
 
 import heatproof as hp
 from heatproof.attacks.goals import GOALS
-from heatproof.attacks.problem import AttackSettings
 from heatproof.defenses.base import Batch, Setup, Weights
 from heatproof.defenses.table import DEFENSES
 from heatproof.explainers.table import EXPLAINERS

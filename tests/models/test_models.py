@@ -9,11 +9,11 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
+from heatproof.attacks.objectives import Surrogate
 from helpers import Wrapped, scaled, tiny_cnn
 from torch import nn
 
 import heatproof as hp
-from heatproof.attacks.objectives import Surrogate
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.metrics.maps import mse
 from heatproof.speedups.copies import frozen_copy

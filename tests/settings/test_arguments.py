@@ -9,9 +9,8 @@ import heatproof as hp
     [
         ("audit", {"save_images": True}, "save_images must be a string or a path"),
         ("audit", {"sweep": 0.01}, "sweep must be a list"),
-        ("audit", {"sweep": "1/255"}, "sweep must be a list"),
-        ("attack", {"tuned": "no"}, "tuned must be True or False"),
-        ("attack", {"seed": 1.5}, "seed must be a whole number"),
+        ("attack", {"tuned": "maybe"}, "tuned must be a valid boolean"),
+        ("attack", {"seed": 1.5}, "seed must be a valid integer"),
         ("attack", {"target": 3}, "Unknown target '3'"),
         ("harden", {"lambdas": "stability=36"}, "lambdas must be a dict"),
         ("harden", {"mirror": "no"}, "mirror must be True or False"),

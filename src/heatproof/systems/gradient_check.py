@@ -15,8 +15,10 @@ from heatproof.models.classifier import Classifier
 from heatproof.runtime.randomness import seeded
 from heatproof.systems.surrogate import Surrogate, loss_gradient
 
-TOLERATED_ERROR = 0.4
+TOLERATED_ERROR = 0.35
 """Relative to the real change. A gradient of zero has an error of 1."""
+MOST_FLAT = 1 / 8
+"""The share of trials that may have no gradient at all. On a plateau that is true, and as useless to an attack."""
 FEWEST_TRIALS, MOST_TRIALS = 12, 32
 
 Function = Callable[[Tensor, Tensor], Tensor]
@@ -64,7 +66,7 @@ class GradientCheck:
             error = ((gains.sum(1) - actual) / scale).norm() / (actual / scale).norm()
             if error < TOLERATED_ERROR:
                 break
-        return error.nan_to_num(1, 1).item()
+        return 1.0 if (~gains.any(1)).float().mean() > MOST_FLAT else error.nan_to_num(1, 1).item()
 
     def _share_misled(self, real: Function, followed: Function) -> float:
         """The share of trials in which a step along the gradient gains no more than a random step."""
