@@ -8,10 +8,10 @@ import torch
 from helpers import Wrapped, results
 
 import heatproof as hp
-from heatproof import graphs
 from heatproof.defenses.table import DEFENSES
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.extraction.methods import METHODS
+from heatproof.speedups import graphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = "cpu", "cuda"
@@ -35,7 +35,7 @@ def test_an_audit_gives_the_cpus_figures(cli, replays):
     for device in DEVICES:
         assert cli("audit", "--limit", 48, "--save-images", "--device", device, "--out", device)[0] == 0
     on_cpu, on_gpu = map(results, DEVICES)
-    assert replays
+    assert len(replays) > 100
     assert on_gpu["clean"]["accuracy"] == on_cpu["clean"]["accuracy"]
     assert on_gpu["verdict"]["level"] == on_cpu["verdict"]["level"]
     for goal, figures in on_cpu["goals"].items():
@@ -65,8 +65,8 @@ def test_a_replayed_step_trains_as_a_plain_one(model, example, defense, recipe, 
         return hp.harden(model, example[0][:200], None, defense, epochs=2, device="cuda", **options)
 
     replayed = harden()
-    assert replays
-    monkeypatch.setattr(graphs, "MOST_REHEARSALS", 0)
+    assert len(replays) > 2  # one for each batch size is only the check
+    monkeypatch.setattr(graphs, "MOST_WARM_UPS", 0)
     torch.testing.assert_close(replayed.state_dict(), harden().state_dict())
 
 
@@ -106,3 +106,9 @@ def test_commands_run(cli, arguments):
     status, printed = cli(*arguments.split(), "--device", "cuda", "--out", "run")
     assert status == 0, printed
     assert any(Path("run").iterdir())
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")
+def test_a_second_gpu_attacks_as_the_first(model, images):
+    first, second = (hp.attack(model, images, steps=8, device=f"cuda:{number}").maps for number in (0, 1))
+    assert (first - second).abs().mean() < 0.01

@@ -79,15 +79,6 @@ def test_lime_correlates_with_limes(model, images):
         assert pcc(hp.explain(model, image[None], "lime")[0], expected) > 0.9
 
 
-def test_a_samplers_bias_does_not_reach_limes_map(model, images):
-    def biased(variants):  # halves every probability
-        logits = model(variants)
-        return torch.cat([logits, logits.logsumexp(1, keepdim=True)], 1)
-
-    own, sampled = (lime(model, images[:2], None, False, 100, 0, sampler)[1] for sampler in (None, biased))
-    assert torch.allclose(own, 2 * sampled, atol=1e-5)
-
-
 @pytest.mark.parametrize("name", ["mask", "rise", "lime"])
 def test_a_planted_patch_is_recovered(name):
     class SeesOnePatch(nn.Module):

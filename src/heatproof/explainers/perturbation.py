@@ -13,23 +13,12 @@ from heatproof.models.classifier import Classifier
 from heatproof.runtime.randomness import seeded
 
 Scorer = Callable[[Tensor], Tensor]
-"""Images to logits. `rise` and `lime` need no more of a model than this.
-
-Their `sampler` may be a coarser copy of it, since its errors average out over the samples."""
+"""Images to logits. `rise` and `lime` need no more of a model than this."""
 Result = tuple[Tensor, Tensor]
 
 
 @torch.no_grad()
-def rise(
-    model: Scorer,
-    images: Tensor,
-    classes: Tensor | None,
-    _: bool,
-    samples: int,
-    cells: int,
-    seed: int,
-    sampler: Scorer | None = None,
-) -> Result:
+def rise(model: Scorer, images: Tensor, classes: Tensor | None, _: bool, samples: int, cells: int, seed: int) -> Result:
     """Petsiuk et al. 2018: Σ p(x·M)·M over smooth random masks M.
 
     The probabilities are centred first, or a few hundred masks would mostly draw their own uneven coverage.
@@ -39,7 +28,7 @@ def rise(
     weighted, coverage, total = torch.zeros_like(images[:, 0]), torch.zeros_like(images[0, 0]), 0 * logits[:, 0]
     for group in torch.arange(samples).split(_variants_per_pass(images)):
         masks = torch.stack([_rise_mask(images.shape[2:], cells, seeded(seed, i)) for i in group.tolist()]).to(images)
-        scores = _probabilities(sampler or model, images * masks[:, None, None], classes)
+        scores = _probabilities(model, images * masks[:, None, None], classes)
         weighted += torch.einsum("mn,mhw->nhw", scores, masks)
         coverage += masks.sum(0)
         total += scores.sum(0)
@@ -48,21 +37,12 @@ def rise(
 
 
 @torch.no_grad()
-def lime(
-    model: Scorer,
-    images: Tensor,
-    classes: Tensor | None,
-    _: bool,
-    samples: int,
-    seed: int,
-    sampler: Scorer | None = None,
-) -> Result:
+def lime(model: Scorer, images: Tensor, classes: Tensor | None, _: bool, samples: int, seed: int) -> Result:
     """Ribeiro et al. 2016: weighted ridge regression of the probability on which superpixels are kept."""
     logits = model(images)
     classes = explained_classes(logits, classes)
-    # A sampler scores the image itself again, so that its bias cancels. A model that charges for queries does not.
-    known = logits.softmax(1).gather(1, classes[:, None])[:, : 0 if sampler else 1]
-    maps = [_lime_one(sampler or model, *each, samples, seed) for each in zip(images, classes, known)]
+    known = logits.softmax(1).gather(1, classes[:, None])
+    maps = [_lime_one(model, *each, samples, seed) for each in zip(images, classes, known)]
     return logits, torch.stack(maps)
 
 
@@ -100,7 +80,7 @@ def superpixels(image: Tensor) -> Tensor:
 
 
 def _lime_one(model: Scorer, image: Tensor, label: Tensor, known: Tensor, samples: int, seed: int) -> Tensor:
-    """`known` is the image's own score, or empty."""
+    """`known` is the image's own score, which is not asked for twice, since a query may cost money."""
     segments = superpixels(image)
     count = int(segments.max()) + 1
     sums = image.new_zeros(len(image), count).index_add_(1, segments.flatten(), image.flatten(1))
@@ -108,7 +88,7 @@ def _lime_one(model: Scorer, image: Tensor, label: Tensor, known: Tensor, sample
     kept = (torch.rand(count, samples, generator=seeded(seed)).T < 0.5).to(image.device)
     kept[0] = True  # the image itself
     scores = [known]
-    for group in kept[len(known) :].split(_variants_per_pass(image[None])):
+    for group in kept[1:].split(_variants_per_pass(image[None])):
         variants = torch.where(group[:, None, segments], image, faded)
         scores.append(_probabilities(model, variants[:, None], label[None])[:, 0])
     features = kept.double()

@@ -57,7 +57,7 @@ class Inputs:
 
 def ready(model: Model, device: Device = None) -> Classifier:
     classifier = as_classifier(model) if isinstance(model, nn.Module) else load(model)
-    return classifier.on(classifier.device if device is None else pick_device(device))
+    return classifier.on(pick_device(classifier.device if device is None else device))
 
 
 def prepare(

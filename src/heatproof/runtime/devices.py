@@ -32,6 +32,8 @@ def pick_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
+        if torch.device(name).type not in ("cpu", "cuda"):
+            raise InputError(f"heatproof runs on the CPU and on CUDA, but not on {str(name)!r}. Use 'cpu' or 'cuda'.")
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"Device {name!r} is not available ({str(error).splitlines()[0]}). Use 'cpu'.") from error
@@ -40,7 +42,8 @@ def pick_device(name: str | torch.device) -> torch.device:
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Read from the hardware's flags and not from a timing, so that equal runs give equal results."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     usable = device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
     return usable and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # ONEDNN_MAX_CPU_ISA may forbid it
 

@@ -11,7 +11,7 @@ from heatproof.runtime.devices import send
 
 
 def reseed(*key: object) -> None:
-    seed = zlib.crc32(repr(key).encode())
+    seed = _seed(key)
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -20,7 +20,7 @@ def reseed(*key: object) -> None:
 
 
 def seeded(*key: object) -> torch.Generator:
-    return torch.Generator().manual_seed(zlib.crc32(repr(key).encode()))
+    return torch.Generator().manual_seed(_seed(key))
 
 
 def uniform_per_image(images: Tensor, *key: object) -> Tensor:
@@ -31,3 +31,9 @@ def uniform_per_image(images: Tensor, *key: object) -> Tensor:
     # Products wrap around and only carry upward, so the sign and exponent are mixed downward first.
     hashes = ((bits ^ (bits >> 16)) * weights).sum(1, keepdim=True, dtype=torch.int32)
     return (hashes * factors).add_(offsets).to(images.dtype).div_(2**31).view(images.shape)
+
+
+def _seed(key: tuple[object, ...]) -> int:
+    """NumPy's and PyTorch's scalars count as the Python values that they hold."""
+    plain = tuple(part.item() if isinstance(part, np.generic | np.ndarray | Tensor) else part for part in key)
+    return zlib.crc32(repr(plain).encode())

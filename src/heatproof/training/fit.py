@@ -107,7 +107,7 @@ class _Step:
         self.optimisers = schedule.optimisers(module)
         self._weights = [weight for weight in module.parameters() if weight.requires_grad]
         self._losses, self._schedule, self._log = losses, schedule, log
-        self._recorded = RecordedStep() if repeatable else None
+        self._recorded = RecordedStep(lambda: _changing(module, self.optimisers)) if repeatable else None
         self._names: list[str] = []
         self._attack_share = 0.0
 
@@ -145,6 +145,12 @@ class _Step:
             optimiser.step()
         self._attack_share = self._log.attacking / (time.perf_counter() - started)
         return torch.cat([values.detach(), size[None].to(values)])
+
+
+def _changing(module: nn.Module, optimisers: list[torch.optim.Optimizer]) -> list[Tensor]:
+    """The tensors that a step writes to."""
+    kept = [value for each in optimisers for state in each.state.values() for value in state.values()]
+    return [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, kept)]
 
 
 def _close_epoch(log: Log, steps: int, validate: Callable[[], float] | None) -> bool:
