@@ -5,6 +5,7 @@ from torch import nn
 
 import heatproof as hp
 from heatproof.explainers import api
+from heatproof.explainers.table import EXPLAINERS
 from heatproof.speedups import copies
 from heatproof.speedups.copies import following_copy, frozen_copy, trainable_copy
 
@@ -121,3 +122,11 @@ def test_a_copy_that_follows_training_leaves_the_original_alone(model, images):
     follower.follow(trained)
     assert model.fingerprint() == before
     assert (follower(images) - trained(images)).norm() < 0.1 * trained(images).norm()
+
+
+def test_centring_before_or_after_copying_gives_the_centred_maps(model, images):
+    expected = EXPLAINERS["gradcam"](model.centred(), images)
+    for fast in (frozen_copy(model.centred(), images, "maps"), frozen_copy(model, images, "maps").centred()):
+        found = EXPLAINERS["gradcam"](fast, images)
+        assert fast.head is not None
+        torch.testing.assert_close((found.logits, found.maps), (expected.logits, expected.maps), atol=1e-4, rtol=0)

@@ -20,7 +20,7 @@ def behaviour(model: Classifier, images: Tensor, with_layer: bool, order: int) -
     """The logits and the layer's map, and `order` derivatives by the pixels. A search on a saliency map takes two."""
     images = images.detach().requires_grad_(order > 0)
     classes = torch.zeros(len(images), dtype=torch.long, device=images.device)
-    with unfused_attention() if order else nullcontext(), SmoothReLUs(5) if order > 1 else nullcontext():
+    with unfused_attention() if order else nullcontext():
         passed = model.layer_pass(images, order > 0) if with_layer else None
         logits = passed.logits if passed else model(images)
     yield VALUES, logits
@@ -28,10 +28,12 @@ def behaviour(model: Classifier, images: Tensor, with_layer: bool, order: int) -
         gradient = passed.gradient(classes).expand_as(passed.activations)
         yield from [(VALUES, passed.activations), (BY_LAYER, gradient)]
     if order:
-        yield BY_PIXELS, (saliency := _slope(logits[:, 0], images, order > 1))
+        yield BY_PIXELS, _slope(logits[:, 0], images)
     if order and passed:
         yield BY_PIXELS, _slope((gradient * passed.activations).sum(1).square(), images)
     if order > 1:
+        with unfused_attention(), SmoothReLUs(5):
+            saliency = _slope(model(images)[:, 0], images, differentiable=True)
         yield BY_PIXELS, _slope(saliency.square(), images)
 
 

@@ -98,7 +98,9 @@ class Tuned(Classifier):
             return self._finish(self._plain._run(images))
 
     def _precision(self, images: Tensor) -> AbstractContextManager:
-        return torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False) if self._bfloat16 else nullcontext()
+        return (
+            torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False) if self._bfloat16 else nullcontext()
+        )
 
 
 Change = Callable[[Tuned, Tensor], str | None]
@@ -114,16 +116,16 @@ def frozen_copy(
     return fast.requires_grad_(False) if fast else model
 
 
-def following_copy(model: Classifier, images: Tensor) -> Tuned | None:
+def following_copy(model: Classifier, images: Tensor, order: int = 2) -> Tuned | None:
     """A frozen copy whose weights are its own, so that it may `follow` a model in training."""
-    fast = frozen_copy(model.clone(), images)
+    fast = frozen_copy(model.clone(), images, order=order)
     return fast if isinstance(fast, Tuned) else None
 
 
-def trainable_copy(model: Classifier, images: Tensor, closed_form: bool) -> Classifier:
+def trainable_copy(model: Classifier, images: Tensor, closed_form: bool, order: int = 2) -> Classifier:
     """Has the original's parameters under their own names, so that its weights can be handed back."""
     changes: list[Change] = [_closed_form_head, _channels_last] if closed_form else [_channels_last]
-    return (_tune(model, images, changes, _bfloat16, 1 + closed_form, sharing=False) or model.clone()).thawed()
+    return (_tune(model, images, changes, _bfloat16, order, sharing=False) or model.clone()).thawed()
 
 
 @torch.enable_grad()

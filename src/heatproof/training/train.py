@@ -69,7 +69,7 @@ def run_training(
             raise InputError("Training needs at least three labelled images: class folders, a CSV list, or labels.")
         inputs = prepare(_starting_point(model, data, overrides), data, device=device)
         validation, data = inputs.data.split(max(1, round(len(data) * held_out)), seed)
-        learner = trainable_copy(inputs.model, inputs.probe, closed_form=False)
+        learner = trainable_copy(inputs.model, inputs.probe, closed_form=False, order=1)
         schedule = within_memory(schedule, inputs).overridden(epochs=epochs, lr=lr, batch_size=batch_size)
         mirror = may_mirror(inputs.probe) if mirror is None else mirror
         settings = inputs.describe() | {"recipe": recipe, "seed": seed, "mirror": mirror} | asdict(schedule)
