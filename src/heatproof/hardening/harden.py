@@ -138,7 +138,7 @@ def build_setup(
         return Setup(defense, recipe, learner, learner, model, explainer, GOALS[goal], attack, target)
     order = 1 if explainer.uses_layer else 2
     learner = trainable_copy(model, probe, closed_form=True, order=order)
-    original, follower = frozen_copy(model, probe, order=order - 1), following_copy(model, probe, order) or learner
+    original, follower = frozen_copy(model, probe, order=order), following_copy(model, probe, order) or learner
     return Setup(defense, recipe, learner, follower, original, explainer, GOALS[goal], attack, target)
 
 
