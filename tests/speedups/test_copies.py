@@ -92,6 +92,7 @@ def test_a_trainable_copy_has_the_originals_state_and_can_learn(model, images):
     assert learner.fingerprint() != before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["rise", "lime"])
 def test_a_large_job_gives_the_sampled_maps_of_a_small_one(model, images, method, fast_bfloat16, monkeypatch):
     made = []

@@ -64,7 +64,7 @@ def _seed_generators(seed: int, undo: ExitStack) -> None:
         undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
     else:  # should the call start CUDA, leave it as `torch.manual_seed` would have
         hosts = torch.initial_seed()
-        undo.callback(lambda: torch.cuda.is_initialized() and torch.cuda.manual_seed_all(hosts))
+        undo.callback(lambda: torch.cuda.manual_seed_all(hosts) if torch.cuda.is_initialized() else None)
     reseed(seed)
 
 

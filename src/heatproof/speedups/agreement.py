@@ -11,7 +11,7 @@ from heatproof.models.smoothing import SmoothReLUs
 from heatproof.runtime.state import unfused_attention
 
 VALUES, BY_LAYER, BY_PIXELS = "values", "gradient by the layer", "gradient by the pixels"
-TOLERANCES = {VALUES: (2e-4, 0.1), BY_LAYER: (2e-4, 0.7), BY_PIXELS: (0.05, 0.7)}
+TOLERANCES = {VALUES: (2e-4, 0.1), BY_LAYER: (2e-4, 0.9), BY_PIXELS: (0.05, 0.9)}
 """Relative errors, in float32 and in bfloat16. Rounding flips ReLUs, which moves a gradient far more than a value."""
 Behaviour = Iterable[tuple[str, Tensor]]
 

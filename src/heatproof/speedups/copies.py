@@ -135,7 +135,7 @@ def _tune(
     """The exact changes are checked in float32 first, where bfloat16's tolerance cannot hide a mistake."""
     probe = images[: 1 if images[0, 0].numel() > LARGE_IMAGE else 2].detach()
     # In a flat region, rounding alone would decide which pixel gets the gradient of a max-pooling.
-    probe = probe.lerp(uniform_per_image(probe, "probe").abs(), 0.05)
+    probe = probe.lerp(uniform_per_image(probe, "probe").abs(), 0.005)
     with_layer, expected = model.has_layer(probe), []
     with suppress(RuntimeError):  # a derivative that the original lacks is not asked of its copy
         for name, part in behaviour(model, probe, with_layer, order):
