@@ -2,28 +2,24 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from heatproof.arguments import checked
 from heatproof.data.labels import read_labels
 from heatproof.errors import InputError
 from heatproof.explainers.base import Explained, Explainer, naming_images, require_finite
-from heatproof.explainers.perturbation import lime, rise
 from heatproof.explainers.table import ExplainerLike, get_explainer
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
 from heatproof.models.inputs import Device, Inputs, Model, prepare
 from heatproof.runtime.state import isolated
-from heatproof.speedups.copies import frozen_copy, has_batch_norm
-from heatproof.speedups.kernels import Purpose, can_speed_up
+from heatproof.speedups.copies import frozen_copy
 
-FEWEST_PASSES, FEWEST_PIXELS, FEWEST_SAMPLED_PIXELS = 16, 500_000, 250_000
-"""The work past which building and checking a faster copy saves time. Samples gain more from it than maps do."""
+FEWEST_PASSES, FEWEST_PIXELS = 16, 500_000
+"""The work past which building and checking a faster copy saves time."""
 CACHED_PIXELS_PER_THREAD = 2**14
 
 
@@ -72,17 +68,12 @@ def fit_for_the_job(inputs: Inputs, explainer: Explainer, tuned: bool = True) ->
         size = max(1, min(8, 2**20 // pixels), CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
     else:
         size = fitting_batch_size(model, probe, model) if count > 2 else 2
-    passes = count * explainer.options.get("samples", 1) / (40 if probe.is_cuda else 1)
-    sampled = explainer.compute in (lime, rise)
-    small = passes < FEWEST_PASSES or passes * pixels < (FEWEST_SAMPLED_PIXELS if sampled else FEWEST_PIXELS)
-    if not tuned or explainer.foreign or small:
-        return model, explainer, size
-    if sampled:
-        sampler = frozen_copy(model, probe, "samples")
-        return model, replace(explainer, compute=partial(explainer.compute, sampler=sampler)), size
-    gains = has_batch_norm(model) or (probe.is_cpu and can_speed_up(model))
-    purpose: Purpose = "pooled maps" if explainer.name in ("gradcam", "gradcam++") else "maps"
-    return frozen_copy(model, probe, purpose) if gains else model, explainer, size
+    passes = count * explainer.passes / (40 if probe.is_cuda else 1)
+    large = passes >= FEWEST_PASSES and passes * pixels >= FEWEST_PIXELS
+    convolutional = sum(isinstance(part, nn.Conv2d) for part in model.modules()) > 1  # a transformer's stem is one
+    if tuned and large and convolutional and not explainer.foreign:
+        model = frozen_copy(model, probe, "maps", 0 if explainer.uses_layer else 1)
+    return model, explainer, size
 
 
 def _checked_classes(classes: Any, inputs: Inputs) -> Tensor:

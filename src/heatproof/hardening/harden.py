@@ -136,8 +136,9 @@ def build_setup(
     if explainer.foreign:  # it may rely on the module's layers being as they were
         learner = model.clone().thawed()
         return Setup(defense, recipe, learner, learner, model, explainer, GOALS[goal], attack, target)
-    learner = trainable_copy(model, probe, closed_form=True)
-    original, follower = frozen_copy(model, probe), following_copy(model, probe) or learner
+    order = 1 if explainer.uses_layer else 2
+    learner = trainable_copy(model, probe, closed_form=True, order=order)
+    original, follower = frozen_copy(model, probe, order=order), following_copy(model, probe, order) or learner
     return Setup(defense, recipe, learner, follower, original, explainer, GOALS[goal], attack, target)
 
 
