@@ -49,6 +49,7 @@ class Classifier(nn.Module):
         classes: Sequence[str] | Mapping | None = None,
         preprocessing: Preprocessing | None = None,
         architecture: dict[str, Any] | None = None,
+        multi_label: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
@@ -59,6 +60,10 @@ class Classifier(nn.Module):
         self.preprocessing = preprocessing or Preprocessing()
         self.architecture = architecture
         """How to build the module again, if it was loaded by name."""
+        self.multi_label = multi_label
+        """Each output is a yes-or-no decision of its own. The first pass sets this if the module ends in sigmoids."""
+        self.label: int | None = None
+        """The module's output that a `decision` is about."""
         with torch.inference_mode(False):
             device = next(self.module.parameters(), torch.empty(0)).device
             self.register_buffer("mean", _per_channel("mean", mean, 0).to(device), persistent=False)
@@ -79,6 +84,25 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self._run(images)
+
+    def decision(self, label: int | str) -> Self:
+        """The yes-or-no classifier for one label of a multi-label model. It shares this one's module."""
+        if self.label is not None:
+            raise InputError("This classifier is already the decision on one label.")
+        number = _label_number(label, self.classes)
+        name = self.classes[number] if self.classes else str(number)
+        one = copy.copy(self)
+        one._modules, one._buffers, one._layers = dict(self._modules), dict(self._buffers), {}
+        one.label, one.classes, one.multi_label = number, (f"not {name}", name), False
+        return one
+
+    def as_logits(self, scores: Tensor) -> Tensor:
+        """From the module's N×K scores. This is linear, so it serves for a head's weights too."""
+        if self.label is None:
+            return two_sided(scores)
+        if self.label >= scores.shape[1]:
+            raise InputError(f"There is no label {self.label}: the model's run from 0 to {scores.shape[1] - 1}.")
+        return two_sided(scores[:, self.label, None])
 
     def layer_pass(self, images: Tensor, differentiable: bool = False) -> LayerPass:
         layer = self.explained_layer(images)
@@ -144,7 +168,7 @@ class Classifier(nn.Module):
         return self
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr(self.layer).encode())
+        digest = hashlib.sha256(repr(self.layer if self.label is None else (self.layer, self.label)).encode())
         for tensor in (self.mean, self.std, *self.module.state_dict().values()):
             digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
         return digest.hexdigest()
@@ -153,10 +177,11 @@ class Classifier(nn.Module):
         inputs = self._standardise(images)
         with in_mode(self.module, self._learning):
             if self._reader is None:
-                scores, self._reader = first_reading(self.module, inputs)
+                scores, self._reader, sigmoids = first_reading(self.module, inputs)
+                self.multi_label |= sigmoids and self.label is None
             else:
                 scores = self._reader(self.module, inputs)
-        return two_sided(at_least_float32(scores))
+        return self.as_logits(at_least_float32(scores))
 
     def _standardise(self, images: Tensor) -> Tensor:
         inputs = (images - self.mean) / self.std
@@ -193,6 +218,15 @@ def _layer_name(module: nn.Module, layer: str | nn.Module | None) -> str | None:
     if layer is not None and layer not in names.values():
         raise unknown("layer", layer, names.values())
     return layer
+
+
+def _label_number(label: int | str, names: Sequence[str] | None) -> int:
+    for spelling in (str, str.casefold):
+        if isinstance(label, str) and spelling(label) in (spelt := [spelling(name) for name in names or ()]):
+            return spelt.index(spelling(label))
+    if not str(label).isdecimal() or (names and int(label) >= len(names)):
+        raise unknown("label", label, names or ())
+    return int(label)
 
 
 def _class_names(classes: Sequence[str] | Mapping) -> tuple[str, ...]:

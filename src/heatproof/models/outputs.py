@@ -14,8 +14,8 @@ Reader = Callable[[Callable[[Tensor], Any], Tensor], Tensor]
 """Calls a module on a batch and returns N×K scores."""
 
 
-def first_reading(module: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tensor, Reader]:
-    """The scores, and how to read them from now on.
+def first_reading(module: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tensor, Reader, bool]:
+    """The scores, how to read them from now on, and whether there are several with a sigmoid each.
 
     Probabilities saturate and hide gradients, so a module that returns them is read before its softmax.
     """
@@ -26,11 +26,12 @@ def first_reading(module: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tens
     scores = _scores(output, spot, inputs)
     where = "squashed" if squashes.ended_in(scores) else "linear" if squashes.squashed_by_hand(scores) else None
     if where:
-        return squashes.last[where].reshape(len(inputs), -1), partial(_read_inside, where)
+        logits = squashes.last[where].reshape(len(inputs), -1)
+        return logits, partial(_read_inside, where), logits.shape[1] > 1 and _is_sigmoid(logits, scores)
     sums_to_one = torch.allclose(scores.float().sum(1), torch.ones(1, device=scores.device), atol=1e-4)
     if scores.shape[1] > 1 and sums_to_one and scores.min() >= 0:
-        return _centred_logarithm(scores), partial(_read_logarithm, spot)
-    return scores, partial(_read_returned, spot)
+        return _centred_logarithm(scores), partial(_read_logarithm, spot), False
+    return scores, partial(_read_returned, spot), False
 
 
 def two_sided(scores: Tensor) -> Tensor:
@@ -93,6 +94,10 @@ def _centred_logarithm(probabilities: Tensor) -> Tensor:
     return logs - logs.mean(1, keepdim=True)
 
 
+def _is_sigmoid(logits: Tensor, scores: Tensor) -> bool:
+    return torch.allclose(logits.sigmoid().float(), scores.float(), atol=1e-5)
+
+
 class _Squashes(TorchFunctionMode):
     """Notes the input and result of the last softmax or sigmoid, and of the last linear layers."""
 
@@ -122,4 +127,4 @@ class _Squashes(TorchFunctionMode):
             return False
         shares = (scores if scores.min() >= 0 else scores.exp()).float()  # percentages and logarithms too
         softmax = torch.allclose(logits.softmax(1).float(), shares / shares.sum(1, keepdim=True), atol=1e-5)
-        return (softmax and scores.shape[1] > 1) or torch.allclose(logits.sigmoid().float(), scores.float(), atol=1e-5)
+        return (softmax and scores.shape[1] > 1) or _is_sigmoid(logits, scores)
