@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -12,24 +13,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heatproof.data.imageset import ImageSet
-from heatproof.data.labels import read_labels
-from heatproof.data.pixels import on_8_bit_grid, to_pixels
+from heatproof.data.imageset import ImageSet, readable
+from heatproof.data.labels import LABEL_FIELDS, label_field, labelled
+from heatproof.data.pixels import on_8_bit_grid, plain, to_pixels
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, listing
 
 IMAGE_KEYS = ("images", "x", "data")
-LABEL_KEYS = ("labels", "y", "targets")
 CHANNEL_COUNTS = (1, 3, 4)
 
 
-def from_arrays(images: Any, labels: Any = None) -> ImageSet:
+def from_arrays(images: Any) -> ImageSet:
     """A caller's own N×C×H×W images."""
     if images.ndim != 4:
         raise InputError(f"Images must be shaped N×C×H×W, but are {tuple(images.shape)}.")
     if images.shape[1] not in CHANNEL_COUNTS and images.shape[3] in (1, 3) and images.shape[2] > 4:
         raise InputError(f"Images must be N×C×H×W, but {tuple(images.shape)} has channels last. Permute them.")
-    return labelled(ImageSet(_fetcher(lambda: images), torch.arange(len(images))), labels)
+    images = plain(images) if isinstance(images, Tensor) else images
+    return ImageSet(_fetcher(lambda: images), torch.arange(len(images)))
 
 
 def from_stored(array: Callable[[], Any], labels: Any, source: str) -> ImageSet:
@@ -39,34 +40,34 @@ def from_stored(array: Callable[[], Any], labels: Any, source: str) -> ImageSet:
     return labelled(ImageSet(fetch, torch.arange(len(array())), source=source, resizable=True), labels)
 
 
-def from_npz(path: Path) -> ImageSet:
+def from_npz(path: Path, need_labels: bool = True) -> ImageSet:
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not a whole .npz file. Write it with numpy.savez.")
     try:
         with np.load(path) as stored:
             keys = {key.lower(): key for key in stored.files}
-            image_key, label_key = (next((keys[k] for k in ks if k in keys), None) for ks in (IMAGE_KEYS, LABEL_KEYS))
+            image_key = next((keys[key] for key in IMAGE_KEYS if key in keys), None)
             if image_key is None:
                 raise InputError(f"{path} has no array named 'images'; it has {listing(stored.files)}.")
-            if label_key is None and (lookalikes := [key for key in keys if "label" in key]):
-                raise InputError(f"{path} has {listing(lookalikes)} but no 'labels'. Save the labels under that name.")
-            labels = stored[label_key] if label_key else None
-            classes = tuple(stored[keys["classes"]].astype(str).tolist()) if "classes" in keys else None
             with stored.zip.open(image_key + ".npy") as member:
                 images = _spool(member)
+            others = [key for key in stored.files if key not in (image_key, keys.get("classes"))]
+            labels = None
+            with suppress(*() if need_labels else (InputError,)):
+                rows = [key for key in others if _could_label(stored.zip, key, len(images()))]
+                label_key = label_field(rows, str(path))
+                labels = stored[label_key] if label_key else None
+            classes = tuple(stored[keys["classes"]].astype(str).tolist()) if "classes" in keys else None
     except InputError:
         raise
     except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile) as error:
         raise InputError(f"Could not read {path} as an .npz file of plain arrays: {error}") from error
-    data = from_stored(images, labels, path.name)
-    return data if data.classes else replace(data, classes=classes)
-
-
-def labelled(data: ImageSet, labels: Any) -> ImageSet:
-    if labels is None:
+    data = from_stored(images, labels, readable(path.name))
+    if data.classes or not classes:
         return data
-    numbers, names = read_labels(labels)
-    return replace(data, labels=numbers, classes=names, labelled_by_name=names is not None)
+    if data.labels is not None and data.multi_label and data.labels.shape[1] != len(classes):
+        raise InputError(f"{path} has {data.labels.shape[1]} labels for each image, but {len(classes)} classes.")
+    return replace(data, classes=classes)
 
 
 def frame(images: Tensor, preprocessing: Preprocessing) -> Tensor:
@@ -81,11 +82,21 @@ def _fetcher(array: Callable[[], Any]) -> Callable[[list[int], Preprocessing], T
     return lambda positions, preprocessing: frame(to_pixels(array()[positions]), preprocessing)
 
 
+def _could_label(archive: zipfile.ZipFile, key: str, count: int) -> bool:
+    """Under an unusual name, only an array with a row for each image could."""
+    with archive.open(key + ".npy") as member:
+        shape = _header(member)[0]
+    return key.lower() in LABEL_FIELDS or (len(shape) in (1, 2) and shape[0] == count)
+
+
+def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    version = np.lib.format.read_magic(member)
+    return (np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0)(member)
+
+
 def _spool(member: IO[bytes]) -> Callable[[], np.ndarray]:
     """Unpack one array to a nameless file. Mapping it anew for each read keeps its pages out of our memory."""
-    version = np.lib.format.read_magic(member)
-    header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-    shape, fortran, dtype = header(member)
+    shape, fortran, dtype = _header(member)
     if dtype.hasobject:
         raise ValueError("the images are pickled objects")
     if 0 in shape:

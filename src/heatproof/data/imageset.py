@@ -1,9 +1,10 @@
 """The one form that every data source takes."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, require_counts
 from heatproof.runtime.randomness import seeded
+
+UNKNOWN = -1
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,14 @@ class ImageSet:
     """Positions in the source to pixels."""
     positions: Tensor
     labels: Tensor | None = None
+    """Class numbers or, for multi-label data, an N×K table of 1, 0 and `UNKNOWN`."""
     classes: tuple[str, ...] | None = None
-    labelled_by_name: bool = False
-    """The labels only index `classes`, and say nothing of the model's class order."""
+    label_kind: Literal["numbers", "names", "folders", "ImageFolder"] = "numbers"
+    """Only "numbers" follow the model's class order for sure. The others index `classes`."""
+    label_columns: tuple[str, ...] = ()
+    """The yes-or-no columns that the labels came in, if they did."""
+    several_positives: bool = False
+    """Some image of the whole source has more than one label."""
     names: list[str] | None = None
     """By position in the source."""
     source: str = "arrays"
@@ -32,6 +40,12 @@ class ImageSet:
     """Pictures from disk are fitted to the model; a caller's own tensors are not."""
     steady: bool = True
     """Every read gives the same pixels."""
+    other_channels: tuple[int, ...] = (3, 1)
+    """How many channels resizable images can also be read with."""
+    describe_window: Callable[[list[int]], str] | None = None
+    """Positions to the intensity window that those scans are read through."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """What the report should say about how the source was read."""
 
     def __post_init__(self) -> None:
         if not len(self):
@@ -58,6 +72,30 @@ class ImageSet:
     def subset(self, rows: Tensor | slice) -> Self:
         return replace(self, positions=self.positions[rows], labels=None if self.labels is None else self.labels[rows])
 
+    def noting(self, **notes: str) -> Self:
+        added = {key: f"{self.notes[key]}; {note}" if key in self.notes else note for key, note in notes.items()}
+        return replace(self, notes={**self.notes, **added})
+
+    def describe(self) -> dict[str, str]:
+        window = {"window": self.describe_window(self.positions.tolist())} if self.describe_window else {}
+        return {**window, **self.notes}
+
+    @property
+    def multi_label(self) -> bool:
+        return self.labels is not None and self.labels.ndim == 2
+
+    def decision(self, label: int) -> Self:
+        """The images labelled 1 where they have this label and 0 where not, without those where it is unknown."""
+        if self.labels is not None and not (self.multi_label and 0 <= label < self.labels.shape[1]):
+            raise InputError(f"{self.source} has no yes-or-no label {label}.")
+        name = self.classes[label] if self.classes else str(label)
+        answers = None if self.labels is None or (self.labels[:, label] == UNKNOWN).all() else self.labels[:, label]
+        data = replace(self, labels=answers, classes=(f"not {name}", name), label_kind="numbers")
+        data = replace(data, label_columns=(), several_positives=False)
+        if answers is None or not (unknown := int((answers == UNKNOWN).sum())):
+            return data
+        return data.subset(answers != UNKNOWN).noting(skipped=f"images on which {name} is unknown: {unknown:,}")
+
     def sample(self, count: int | None, seed: int) -> Self:
         require_counts(limit=count)
         return self if count is None or count >= len(self) else self.split(count, seed)[0]
@@ -74,6 +112,11 @@ class ImageSet:
     def fingerprint(self) -> str:
         labels = b"" if self.labels is None else self.labels.numpy().tobytes()
         return hashlib.sha256(b"".join(self.digests()) + labels).hexdigest()
+
+
+def readable(name: str) -> str:
+    """A file name that is not UTF-8, in a form that a report can hold."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 def image_digests(images: Tensor) -> list[bytes]:

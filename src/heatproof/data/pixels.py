@@ -15,10 +15,15 @@ MAX_INPUT_PIXELS = 2048 * 2048
 ROUNDING_SLACK = 1e-3
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """Subclasses, such as MONAI's and torchvision's, would pass their own behaviour on to every result."""
+    return tensor.as_subclass(Tensor).detach()
+
+
 def as_tensor(array: Any) -> Tensor:
     """A private copy, which is usable with autograd even if the original came from inference mode."""
     if isinstance(array, Tensor):
-        return array.detach().cpu().clone()
+        return plain(array).cpu().clone()
     array = np.asarray(array)
     if array.dtype.kind not in "biuf":
         raise InputError(f"Expected numbers, but found values of type {array.dtype}.")
@@ -27,7 +32,7 @@ def as_tensor(array: Any) -> Tensor:
 
 def to_pixels(array: Any) -> Tensor:
     """A private copy. A tensor stays on its device."""
-    images = array.detach() if isinstance(array, Tensor) else as_tensor(array)
+    images = plain(array) if isinstance(array, Tensor) else as_tensor(array)
     if images.dtype in (torch.uint8, torch.uint16):
         return images.to(torch.float32, memory_format=torch.contiguous_format).div_(torch.iinfo(images.dtype).max)
     images = images.float()

@@ -1,17 +1,20 @@
 """Fitting a user's model and data to each other, before any long work starts."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from heatproof.data.classnames import name_key
 from heatproof.data.imageset import ImageSet
-from heatproof.data.labels import match_labels
+from heatproof.data.labels import is_one_hot, match_labels
+from heatproof.data.multilabel import find_findings, match_findings
 from heatproof.data.pixels import MAX_INPUT_PIXELS
 from heatproof.data.sources import open_data
-from heatproof.errors import InputError, unknown
+from heatproof.errors import InputError, listing, unknown
 from heatproof.models.classifier import Classifier, as_classifier
 from heatproof.models.loading import load
 from heatproof.runtime.devices import pick_device
@@ -27,14 +30,25 @@ class Inputs:
     probe: Tensor
     """The first two images, on the model's device."""
     classes: tuple[str, ...]
+    multi_label: bool = False
+    """`classes` are labels, each a yes-or-no decision of its own. Only a `decision` can be explained or attacked."""
+
+    def decision(self, label: int | str) -> "Inputs":
+        """One label of a multi-label model, as a classifier and data with the classes "not LABEL" and "LABEL"."""
+        if not self.multi_label:
+            raise InputError("The model is not multi-label, so there is no label to choose.")
+        number = _number("label", label, self.classes)
+        data = self.data.decision(number).noting(label=self.classes[number])
+        model = self.model.decision(number)
+        model.classes = data.classes
+        return Inputs(model, data, data.read(slice(2), self.probe.device), data.classes or ())
+
+    def require_finite(self, logits: Tensor, rows: Tensor) -> None:
+        """Refuse logits that are NaN or infinite, naming the images at these `rows` of the data that gave them."""
+        _require_finite(logits, rows, self.data)
 
     def class_number(self, name: int | str) -> int:
-        for spelling in (str, str.casefold):
-            if isinstance(name, str) and spelling(name) in (names := list(map(spelling, self.classes))):
-                return names.index(spelling(name))
-        if not (str(name).isdecimal() and int(name) < len(self.classes)):
-            raise unknown("class", name, self.classes)
-        return int(name)
+        return _number("class", name, self.classes)
 
     def describe(self) -> dict[str, Any]:
         preprocessing = self.data.preprocessing
@@ -52,6 +66,7 @@ class Inputs:
             else f"{preprocessing.interpolation}, "
             + (f"centre crop of {preprocessing.crop:.3g}" if preprocessing.crop else "no crop"),
             "labels": "the model's own predictions" if self.data.labels is None else "given",
+            **self.data.describe(),
         }
 
 
@@ -71,19 +86,82 @@ def prepare(
     split: str = "test",
     labelled: bool = True,
     read_ahead: bool = True,
+    label: int | str | None = None,
+    multi_label: bool = False,
+    window: Sequence[float] | None = None,
 ) -> Inputs:
-    """With `read_ahead`, a bad image is found now and not hours into the work."""
+    """With `read_ahead`, a bad image is found now and not hours into the work.
+
+    `label` says that the model is multi-label, and picks one decision. Without it such a model is refused, unless the
+    caller will take its decisions one by one and says so with `multi_label`.
+    """
     classifier = ready(model, device)
-    data = open_data(images, labels, split).sample(limit, seed)
-    if not labelled:
-        data = replace(data, labels=None)
-    data, probe, count = _fit(classifier, data)
+    data = open_data(images, labels, split, window=window, need_labels=labelled)
+    fitted, probe, count = _fit(classifier, data.sample(limit, seed))
     if classifier.classes and len(classifier.classes) != count:
         raise InputError(f"The model has {count} classes, but {len(classifier.classes)} class names were given.")
-    data = match_labels(data, classifier.classes, count)
-    for _ in data.batches(max(1, 2**21 // probe[0].numel()), device=None) if read_ahead else ():
+    # All the labels are matched, since a sample of them could pass for another kind.
+    data, several = _match(classifier, replace(data, preprocessing=fitted.preprocessing), count, label, labelled)
+    data = data.sample(limit, seed)
+    inputs = Inputs(classifier, data, probe, data.classes or tuple(map(str, range(count))), several)
+    if label is not None:
+        inputs = inputs.decision(label)
+    elif several and not multi_label:
+        raise InputError(
+            "The model is multi-label, or the data gives an image several labels, so each is a yes-or-no decision of "
+            f"its own. Choose one with --label: {listing(inputs.classes, 20)}."
+        )
+    for _ in inputs.data.batches(max(1, 2**21 // probe[0].numel()), device=None) if read_ahead else ():
         pass  # reading an image checks it
-    return Inputs(classifier, data, probe, data.classes or tuple(map(str, range(count))))
+    return inputs
+
+
+def _match(
+    model: Classifier, data: ImageSet, count: int, label: int | str | None, labelled: bool
+) -> tuple[ImageSet, bool]:
+    """The data in the model's class order, and whether the two are multi-label."""
+    classes, declared = model.classes, model.multi_label or label is not None
+    if model.label is not None:
+        if labelled and data.multi_label:
+            raise InputError("This model decides one label. Give labels of 0 and 1, or the whole model and `label`.")
+        data = replace(data, several_positives=False)
+    data = find_findings(data, classes, count, declared)
+    if not labelled:
+        names = data.classes if data.multi_label and len(data.classes or ()) == count else None
+        return replace(data, labels=None, classes=classes or names), declared or data.several_positives
+    if not (declared or data.multi_label):
+        return match_labels(data, classes, count), False
+    yes_or_no = label is not None and not data.multi_label and (classes or str(label).isdecimal())
+    number = _number("label", label, classes or tuple(map(str, range(count)))) if yes_or_no else None
+    matched = match_findings(data, classes, count, number)
+    if declared or matched.labels is None:
+        return matched, True
+    if len(data.label_columns) > count and is_one_hot(matched.labels):  # the further columns were not labels
+        return replace(matched, labels=matched.labels.argmax(1), label_columns=(), several_positives=False), False
+    if not data.several_positives:
+        row = int(((matched.labels == 1).sum(1) != 1).int().argmax())
+        raise InputError(
+            f"Image {data.name(row)} has no sure label, and none has several. Label every image or, if the model is "
+            "multi-label, choose a label with --label."
+        )
+    return matched, True
+
+
+def _number(kind: str, name: int | str | None, names: Sequence[str]) -> int:
+    for spelling in (str, name_key):
+        if isinstance(name, str) and spelling(name) in (spelt := list(map(spelling, names))):
+            return spelt.index(spelling(name))
+    if not (str(name).isdecimal() and int(str(name)) < len(names)):
+        raise unknown(kind, name, names)
+    return int(str(name))
+
+
+def _require_finite(logits: Tensor, rows: Tensor, data: ImageSet) -> None:
+    if broken := rows.cpu()[~logits.isfinite().all(1).cpu()].tolist():
+        raise InputError(
+            f"The model returns NaN or infinite logits for these images in {data.source}: "
+            f"{listing(map(data.name, broken))}. Check its weights, mean and std."
+        )
 
 
 def first_images(data: ImageSet) -> Tensor:
@@ -103,8 +181,8 @@ def _fit(model: Classifier, data: ImageSet) -> tuple[ImageSet, Tensor, int]:
     options = [data]
     if data.resizable:
         preprocessing = model.preprocessing if model.preprocessing.size else data.preprocessing
-        stated = model.preprocessing.channels or (3 if len(model.mean) == 3 else None)
-        counts = [stated] if stated else [data.preprocessing.channels, 3, 1]
+        stated = model.preprocessing.channels or (len(model.mean) if len(model.mean) > 1 else None)
+        counts = [stated] if stated else list(dict.fromkeys([data.preprocessing.channels, *data.other_channels]))
         options = [replace(data, preprocessing=replace(preprocessing, channels=count)) for count in counts]
     failures = []
     for option in options:
@@ -119,8 +197,7 @@ def _fit(model: Classifier, data: ImageSet) -> tuple[ImageSet, Tensor, int]:
         except Exception as error:
             failures.append((tuple(probe.shape[1:]), error))
             continue
-        if not logits.isfinite().all():
-            raise InputError("The model returns NaN or infinite logits. Check its weights, mean and std.")
+        _require_finite(logits, torch.arange(len(probe)), option)
         return option, probe, logits.shape[1]
     shape, cause = failures[0]
     raise InputError(f"The model does not take images shaped {shape} (C×H×W): {cause}") from cause

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from heatproof.attacks.goals import GOALS
-from heatproof.data.sources import has_splits, open_data
+from heatproof.data.sources import is_standard, open_data
 from heatproof.defenses.table import get_defense
 from heatproof.errors import InputError
 from heatproof.extraction.methods import METHODS
@@ -155,7 +155,7 @@ def _contents(name: str, value: Any) -> Any:
 
 @cache
 def _data_contents(source: str, split: str) -> str:
-    if has_splits(source):
+    if is_standard(source):
         return f"{source.partition(':')[0]} {split}"
-    data = open_data(source)
+    data = open_data(source, split=split)
     return f"{data.fingerprint()} {data.classes}"

@@ -20,7 +20,7 @@ from pydantic import (
 
 from heatproof.attacks.goals import GOALS, STRATEGIES
 from heatproof.attacks.targets import THRESHOLDS, make_target
-from heatproof.data.sources import has_splits
+from heatproof.data.sources import has_splits, is_standard
 from heatproof.data.tables import read_text
 from heatproof.defenses.table import get_defense
 from heatproof.errors import InputError, choose, read_number, unknown
@@ -37,7 +37,7 @@ def _located(text: str, info: ValidationInfo) -> str:
     """Paths in a study file are relative to it."""
     folder = (info.context or {})["folder"]
     head, colon, tail = text.rpartition(":") if ".py:" in text else (text, "", "")
-    if has_splits(text) or text in THRESHOLDS:
+    if is_standard(text) or text in THRESHOLDS:
         name, colon, root = text.partition(":")
         return f"{name}:{(folder / Path(root).expanduser()).resolve()}" if root else text
     path = folder / Path(head).expanduser()
