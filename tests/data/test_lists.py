@@ -31,6 +31,8 @@ def named(*classes):
     ("text", "found"),
     [
         ("image_id,label\n1,2\n2,0", ["train_images/1.jpg", "train_images/2.png"]),
+        ("id;label\n1;2,0\n2;0E+00", ["1.png", "2.png"]),
+        ("id,no_mask,half_mask,mask,fold\n1,0,0,1,0\n2,1,0,0,1", ["1.png", "2.png"]),
         ("id,target\n1.jpg,2\n2.png,0", ["train/1.jpg", "train/2.png"]),
         ("id_code,diagnosis\n1.2.840,2\n1.2.841,0", ["1.2.840.png", "1.2.841.png"]),
         ("image_name,patient_id,diagnosis,target\n1,7,x,2\n2,7,y,0", ["jpeg/train/1.jpg", "jpeg/train/2.jpg"]),
@@ -117,6 +119,8 @@ def test_yes_or_no_columns_may_be_one_label():
         ('id,label,note\n1,a,"open\n2,b,', "Line 2 .* quote"),
         ("id,a,b,c\n1,1,0,0\n2,0,0,0", r"2\.png has no sure label"),
         ("id,a,b,c\n1,1,0,0\n2,0,1,0\n3,0,0,1\n4,0,0,l", "Line 5 .* 'l' under 'c'"),
+        ("id,label\n1,0\n2,NaN\n3,1", "Line 3 .* no label"),
+        ("id,a,b,c", "only a header"),
         ("id,label\n1,a|b\n2,d", "not the model's: d"),
         ("id,label,split\n1,a,train\n2,b,test\n3,b,", "Line 4 .* under 'split'"),
     ],

@@ -29,6 +29,7 @@ def class_numbers(data: ImageSet, classes: Sequence[str] | None, count: int) -> 
     if len(written) == len(data.classes):
         return _numbered(data, written, complete)
     if classes:
+        strangers.sort(key=lambda name: whole_number(name) is not None)
         raise InputError(
             f"These classes in {data.source} do not name exactly one class of the model: {listing(strangers)}. "
             f"The model has {listing(classes)}. Rename them, use class numbers, or give --classes."
@@ -79,4 +80,8 @@ def name_key(name: str) -> str:
 
 
 def whole_number(name: str) -> int | None:
-    return int(float(name)) if re.fullmatch(r"-?\d{1,15}(\.0+)?", name) else None
+    """Also as spreadsheets write one: 3.0, 3,0 or 3E+00."""
+    if not re.fullmatch(r"-?\d{1,15}(,0+|(\.\d+)?(E\+\d\d)?)", name, re.IGNORECASE):
+        return None
+    number = float(name.replace(",", "."))
+    return int(number) if number.is_integer() and abs(number) < 1e15 else None

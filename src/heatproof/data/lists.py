@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 
+from heatproof.data.classnames import whole_number
 from heatproof.data.files import from_files, subfolders, walk
 from heatproof.data.folders import is_image
-from heatproof.data.imageset import ImageSet, readable
+from heatproof.data.imageset import UNKNOWN, ImageSet, readable
 from heatproof.data.labels import LABEL_FIELDS, is_metadata, labelled
 from heatproof.data.multilabel import may_list_findings
 from heatproof.data.splits import SPLITS, find_splits, pick_split, split_in
@@ -26,12 +27,16 @@ PATH_COLUMNS = (
     *("sopinstanceuid", "studyinstanceuid"),
 )
 SPLIT_COLUMNS = ("split", "subset", "set", "dataset", "partition", "phase", "usage")
-ANSWERS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": -1, "": -1, "nan": -1, "na": -1}
+MISSING = ("", "nan", "na", "n/a", "null", "inf", "?", "-", "#n/a", "#div/0!", "#value!", "#ref!")
+ANSWERS = {"true": 1, "yes": 1, "false": 0, "no": 0} | dict.fromkeys(MISSING, UNKNOWN)
+NEVER_LABELS = re.compile(r"(.*[\s_-])?(id|index|k?fold|sex|gender)|patientid|unnamed.*", re.IGNORECASE)
 SEARCH_DEPTH = 3
 
 
 def from_csv(path: Path, split: str, window: Window | None, need_labels: bool) -> ImageSet:
     header, rows = read_table(path, PATH_COLUMNS)
+    if not rows:
+        raise InputError(f"There are no images in {path}, only a header.")
     path_column = next(name for name in PATH_COLUMNS if name in header)
     source, hint, training = readable(path.name), split_in(path.stem), Rows()
     split_column, splits = _split_column(header, rows)
@@ -77,23 +82,28 @@ def _label_columns(header: dict[str, str], rows: Rows, path: Path) -> list[str]:
     """The one column of labels, or else those that hold only yes and no."""
     if column := next((name for name in LABEL_FIELDS if name in header), None):
         cells = [row[column] for row in rows.values()]
-        if "" in cells and not may_list_findings(set(cells)):
-            raise InputError(f"Line {list(rows)[cells.index('')]} of {path} has no {header[column]}.")
+        numbered = all(cell.lower() in MISSING or whole_number(cell) is not None for cell in set(cells))
+        missing = MISSING if numbered else () if may_list_findings(set(cells)) else ("",)
+        for line, cell in zip(rows, cells):
+            if cell.lower() in missing:
+                raise InputError(f"Line {line} of {path} has no {header[column]}. Give it one, or remove the line.")
         return [column]
-    answers = {key: [_answer(row[key]) for row in rows.values()] for key in header if not is_metadata(header[key])}
+    answers = {key: [_answer(row[key]) for row in rows.values()] for key in header}
+    answers = {key: values for key, values in answers.items() if not NEVER_LABELS.fullmatch(header[key])}
     binary = [key for key, values in answers.items() if None not in values and any(row[key] for row in rows.values())]
-    for key in (key for key in answers if key not in binary):  # one slip must not turn a label into metadata
+    unclear = [key for key in answers if key not in binary and not is_metadata(header[key])]
+    for key in unclear:  # one slip must not turn a label into metadata
         slips = [line for line, value in zip(rows, answers[key]) if value is None]
         if binary and 0 < len(slips) <= len(rows) / 4 and {0, 1} <= set(answers[key]):
             raise InputError(
                 f"Line {slips[0]} of {path} has {rows[slips[0]][key]!r} under {header[key]!r}. "
                 "Write 0 or 1, or remove the column if it is no label."
             )
-    if len(binary) > 1 or (binary and len(answers) == 1 and set(answers[binary[0]]) == {0, 1}):
+    if len(binary) > 1 or (binary and not unclear and set(answers[binary[0]]) == {0, 1}):
         return binary
     unnamed = [row[""] for row in rows.values() if row.get("")]
     is_row_count = unnamed in ([str(start + at) for at in range(len(unnamed))] for start in (0, 1))
-    if answers or not is_row_count:
+    if binary or unclear or not is_row_count:
         found = listing(header.values()) or "a column without a name"
         raise InputError(f"{path} has no 'label' column, only {found}. Rename one, or keep only the paths.")
     return []
@@ -110,7 +120,7 @@ def _with_labels(data: ImageSet, columns: dict[str, str], rows: Rows) -> ImageSe
 
 
 def _answer(cell: str) -> int | None:
-    return ANSWERS.get(re.sub(r"[.,]0+$", "", cell.lower()))
+    return number if (number := whole_number(cell)) in (1, 0, UNKNOWN) else ANSWERS.get(cell.lower())
 
 
 def _require_one_label_each(data: ImageSet, lines: list[int], path: Path) -> None:

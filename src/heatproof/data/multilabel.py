@@ -17,7 +17,8 @@ NO_FINDING = ("", "no finding", "no findings", "none", "normal", "healthy")
 
 def lists_findings(cells: Collection[str]) -> bool:
     """Whether text labels are lists such as `a|b` or `0 16`, whatever the model."""
-    return any("|" in cell or re.fullmatch(r"\[?\d+([ ;,]+\d+)+\]?", cell) for cell in cells)
+    numbers = [cell for cell in cells if re.fullmatch(r"\[?\d+([ ;,]+\d+)+\]?", cell)]
+    return any("|" in cell for cell in cells) or any(whole_number(cell) is None for cell in numbers)
 
 
 def may_list_findings(cells: Collection[str]) -> bool:
