@@ -116,8 +116,7 @@ def test_a_table_of_another_width_is_refused(four):
 def test_images_with_nan_logits_are_named(four):
     model = Wrapped(before=lambda x: x / x.amax((1, 2, 3), keepdim=True))
     four[3] = 0
-    with pytest.raises(hp.InputError, match=r"NaN .* in arrays: 1\."):
+    with pytest.raises(hp.InputError, match=r"NaN .* image 1\."):
         prepare(model, four[2:])
-    inputs = prepare(model, four)
-    with pytest.raises(hp.InputError, match=r"NaN .* in arrays: 3\."):
-        inputs.require_finite(inputs.model(four[1:]), torch.arange(1, 4))
+    with pytest.raises(hp.InputError, match=r"NaN .* image 3\."):
+        hp.explain(model, four)

@@ -12,7 +12,7 @@ from torch import Tensor
 from heatproof.arguments import checked
 from heatproof.data.labels import read_labels
 from heatproof.errors import InputError
-from heatproof.explainers.base import Explained, Explainer
+from heatproof.explainers.base import Explained, Explainer, naming_images, require_finite
 from heatproof.explainers.perturbation import lime, rise
 from heatproof.explainers.table import ExplainerLike, get_explainer
 from heatproof.models.batching import fitting_batch_size
@@ -59,21 +59,23 @@ def explain_batches(
     model, explainer, size = fit_for_the_job(inputs, explainer, tuned)
     for rows, images in inputs.data.batches(size, model.device):
         chosen = None if wanted is None else wanted[rows].to(model.device)
-        yield rows, images, explainer(model, images, chosen)
+        with naming_images(inputs.data, rows, images):
+            found = require_finite(explainer(model, images, chosen), images)
+        yield rows, images, found
 
 
 def fit_for_the_job(inputs: Inputs, explainer: Explainer, tuned: bool = True) -> tuple[Classifier, Explainer, int]:
     """The model, explainer and batch size that explain all of `inputs` soonest."""
     model, probe, count = inputs.model, inputs.probe, len(inputs.data)
-    kind, pixels = explainer.kind, probe[0, 0].numel()
-    if kind == "cam" and not probe.is_cuda:  # these keep no graph, and run fastest inside the caches
+    pixels = probe[0, 0].numel()
+    if explainer.uses_layer and not probe.is_cuda:  # these keep no graph, and run fastest inside the caches
         size = max(1, min(8, 2**20 // pixels), CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
     else:
         size = fitting_batch_size(model, probe, model) if count > 2 else 2
     passes = count * explainer.options.get("samples", 1) / (40 if probe.is_cuda else 1)
     sampled = explainer.compute in (lime, rise)
     small = passes < FEWEST_PASSES or passes * pixels < (FEWEST_SAMPLED_PIXELS if sampled else FEWEST_PIXELS)
-    if not tuned or kind == "custom" or small:
+    if not tuned or explainer.foreign or small:
         return model, explainer, size
     if sampled:
         sampler = frozen_copy(model, probe, "samples")

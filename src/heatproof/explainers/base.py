@@ -1,15 +1,18 @@
 """What every explainer takes and gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from heatproof.data.imageset import ImageSet
+from heatproof.errors import InputError
 from heatproof.models.classifier import Classifier
 from heatproof.runtime.devices import in_halves
 
@@ -33,12 +36,25 @@ class Explainer:
     name: str
     compute: Callable[..., tuple[Tensor, Tensor]]
     """(model, images, classes or None, differentiable, **options) to logits and attributions."""
-    kind: Literal["cam", "gradient", "perturbation", "custom"]
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, float] = field(default_factory=dict)
+    gradient: Literal["direct", "curved", "unknown"] | None = None
+    """How the map depends on the pixels: by first derivatives, by second ones, as found by trial, or by none."""
+    uses_layer: bool = False
+    """It reads the explained layer, and keeps no graph below it."""
+    foreign: bool = False
+    """It is a user's own code, which may hold on to parts of the real module."""
+    random: bool = False
+    """It samples, from the seed among its options."""
+    fewest_samples: int = 1
+
+    @property
+    def passes(self) -> int:
+        """What one map costs."""
+        return int(self.options.get("samples", 1))
 
     @property
     def is_slow(self) -> bool:
-        return self.kind == "custom" or "samples" in self.options
+        return self.foreign or self.passes > 1
 
     def __call__(
         self, model: Classifier, images: Tensor, classes: Tensor | None = None, differentiable: bool = False
@@ -55,6 +71,34 @@ class Explainer:
 
             logits, attributions = map(torch.cat, zip(*in_halves(plainly, len(images))))
         return Explained(logits, attributions, tuple(images.shape[2:]))
+
+
+class NotFinite(InputError):
+    """Holds the image, by which `naming_images` finds its name."""
+
+    def __str__(self) -> str:
+        return "The model or its explainer gives NaN or infinity for an image."
+
+
+def require_finite(found: Explained, images: Tensor) -> Explained:
+    broken = ~(found.logits.isfinite().all(1) & found.attributions.flatten(1).isfinite().all(1))
+    if broken.any():
+        raise NotFinite(images[broken][0].cpu())
+    return found
+
+
+@contextmanager
+def naming_images(data: ImageSet, rows: Tensor, images: Tensor) -> Iterator[None]:
+    """Say which of these images the model broke down on, even if an attack had changed it."""
+    try:
+        yield
+    except NotFinite as error:
+        gap, at = (images.cpu() - error.args[0]).abs().flatten(1).mean(1).min(0)
+        which = f"{'a slightly changed copy of ' if gap else ''}image {data.name(int(rows[int(at)]))}"
+        raise InputError(
+            f"The model or its explainer gives NaN or infinity for {which}. Check the weights, mean and std, and any "
+            "division or logarithm in the forward pass."
+        ) from error
 
 
 def explained_classes(logits: Tensor, classes: Tensor | None) -> Tensor:

@@ -43,10 +43,6 @@ class Inputs:
         model.classes = data.classes
         return Inputs(model, data, data.read(slice(2), self.probe.device), data.classes or ())
 
-    def require_finite(self, logits: Tensor, rows: Tensor) -> None:
-        """Refuse logits that are NaN or infinite, naming the images at these `rows` of the data that gave them."""
-        _require_finite(logits, rows, self.data)
-
     def class_number(self, name: int | str) -> int:
         return _number("class", name, self.classes)
 
@@ -156,14 +152,6 @@ def _number(kind: str, name: int | str | None, names: Sequence[str]) -> int:
     return int(str(name))
 
 
-def _require_finite(logits: Tensor, rows: Tensor, data: ImageSet) -> None:
-    if broken := rows.cpu()[~logits.isfinite().all(1).cpu()].tolist():
-        raise InputError(
-            f"The model returns NaN or infinite logits for these images in {data.source}: "
-            f"{listing(map(data.name, broken))}. Check its weights, mean and std."
-        )
-
-
 def first_images(data: ImageSet) -> Tensor:
     _require_size(*(data.preprocessing.size or (1, 1)))
     images = data.read(slice(2))
@@ -197,7 +185,11 @@ def _fit(model: Classifier, data: ImageSet) -> tuple[ImageSet, Tensor, int]:
         except Exception as error:
             failures.append((tuple(probe.shape[1:]), error))
             continue
-        _require_finite(logits, torch.arange(len(probe)), option)
+        if broken := (~logits.isfinite().all(1)).nonzero().flatten().tolist():
+            raise InputError(
+                f"The model returns NaN or infinite logits for image {' and '.join(map(data.name, broken))}. "
+                "Check its weights, mean and std."
+            )
         return option, probe, logits.shape[1]
     shape, cause = failures[0]
     raise InputError(f"The model does not take images shaped {shape} (C×H×W): {cause}") from cause
