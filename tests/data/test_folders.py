@@ -42,6 +42,12 @@ def test_split_folders_are_not_classes(train, held_out, others):
         assert (data.source, data.classes, data.labels.tolist()) == (f"d/{folder}", ("cat", "dog"), [0, 1])
 
 
+@pytest.mark.slow
+def test_training_learns_the_classes_inside_the_splits():
+    make(*(f"d/{split}/{name}" for split in ("train", "val") for name in ("ant", "bee", "fly")))
+    assert hp.train(tiny_cnn(), "d", epochs=1).classes == ("ant", "bee", "fly")
+
+
 def test_validation_and_test_images_are_told_apart():
     make("d/train/a", "d/val/a", "d/test/a")
     assert [open_data("d", split=split).source for split in ("val", "test")] == ["d/val", "d/test"]

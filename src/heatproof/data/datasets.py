@@ -117,9 +117,11 @@ def _image(image: Any) -> Any:
 
 
 def _label(label: Any) -> Any:
+    """As plain numbers, which hold on to no batch. A mask stays as it is, to be refused by its shape."""
     if not isinstance(label, Tensor | np.ndarray):
         return label
-    return label.squeeze().tolist() if label.squeeze().ndim < 2 else label
+    label = label.squeeze() if label.ndim else label
+    return label.tolist() if label.ndim < 2 else label
 
 
 def _fields(item: Any, need_labels: bool) -> tuple[Any, Any]:
@@ -145,4 +147,6 @@ def _unpack(batch: Any, need_labels: bool) -> Batch:
         raise InputError(f"The data set must give C×H×W images, but a batch is {found}.")
     if type(labels) is list and all(getattr(part, "shape", None) == (len(images),) for part in labels):
         labels = torch.stack([as_tensor(part) for part in labels], 1)
-    return to_pixels(images).cpu(), None if labels is None else [_label(label) for label in labels]
+    if labels is not None and not isinstance(labels, _Labels):
+        labels = labels.tolist() if getattr(labels, "ndim", 0) == 1 else [*map(_label, labels)]
+    return to_pixels(images).cpu(), labels

@@ -86,18 +86,18 @@ def subfolders(folder: Path) -> list[str]:
 
 def walk(root: Path, depth: float = float("inf")) -> Iterator[str]:
     """Relative paths of files. A folder that is empty, or a link back into the tree, is given with a closing slash."""
-    home = root.resolve()
-    seen = set(home.parents)
-    folders, links = [""], list[str]()
+    seen = set(map(str, root.resolve().parents))
+    folders, links = [("", os.path.realpath(root))], list[tuple[str, str]]()
     while folders or links:
-        prefix = (folders or links).pop()  # links come last, so that a file is found where it really is
-        real = (root / prefix).resolve()
-        found = [] if real in seen else entries(root / prefix)
+        prefix, real = (folders or links).pop()  # links come last, so that a file is found where it really is
+        found = [] if real in seen else entries(real)
         seen.add(real)
         if prefix and not found:
             yield prefix
         for entry in found:
             if not entry.is_dir():
                 yield prefix + entry.name
+            elif prefix.count("/") < depth and entry.is_symlink():
+                links.append((f"{prefix}{entry.name}/", os.path.realpath(entry)))
             elif prefix.count("/") < depth:
-                (links if entry.is_symlink() else folders).append(f"{prefix}{entry.name}/")
+                folders.append((f"{prefix}{entry.name}/", entry.path))
