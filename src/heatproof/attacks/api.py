@@ -18,6 +18,7 @@ from heatproof.explainers.table import get_explainer
 from heatproof.models.inputs import Inputs, Model, prepare
 from heatproof.runtime.state import isolated
 from heatproof.settings.attack import AttackSettings
+from heatproof.settings.base import InputSettings
 from heatproof.systems.module import ModuleSystem
 
 BATCHES_AT_ONCE = 2
@@ -53,7 +54,7 @@ def attack(
     settings = AttackSettings.of(options | {"recipe": recipe, "eps": eps, "steps": steps, "seed": seed})
     method, home = get_attack(settings.recipe), images.device if isinstance(images, Tensor) else "cpu"
     with isolated(settings.seed):
-        inputs = prepare(model, images, labels, device=settings.device, limit=settings.limit, seed=settings.seed)
+        inputs = prepare(model, images, labels, **settings.given(InputSettings))
         system, attacker = set_up(inputs, settings)
         parts = []
         for rows, pixels, truth in chunks(inputs, system.batch_size):

@@ -1,9 +1,11 @@
 """`heatproof.audit`."""
 
+import copy
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +18,21 @@ from heatproof.auditing import summary
 from heatproof.auditing.checks import model_checks, result_checks
 from heatproof.auditing.runners import runner
 from heatproof.auditing.shard import Plan, Shard
-from heatproof.auditing.verdict import verdict
+from heatproof.auditing.verdict import LEVELS, verdict
 from heatproof.data.pixels import on_8_bit_grid
-from heatproof.errors import InputError
+from heatproof.errors import InputError, listing
 from heatproof.metrics.figures import figures_of
-from heatproof.models.inputs import Inputs, Model, prepare
+from heatproof.models.inputs import Inputs, Model, prepare, ready
 from heatproof.results.audit import Audited, AuditResults
 from heatproof.results.record import Figures, Part, Record
 from heatproof.runtime.devices import machine_facts
 from heatproof.runtime.progress import Progress, silent
 from heatproof.runtime.state import isolated
 from heatproof.settings.attack import AuditSettings
+from heatproof.settings.base import InputSettings
 from heatproof.systems.gradient_check import MOST_TRIALS
+
+MOST_LABELS = 20
 
 
 def audit(
@@ -48,32 +53,80 @@ def audit(
     started, settings = time.perf_counter(), AuditSettings.of(options | {"goals": goals})
     folder = _empty_folder(save_images)
     with isolated(settings.seed), runner(settings) as run:
-        inputs = prepare(model, images, labels, device=settings.device, limit=settings.limit, seed=settings.seed)
-        system, attacker = set_up(inputs, settings)
-        for eps in (attacker.eps, *settings.sweep):
-            if eps == 0 or (eps * 255 < 1 - 1e-4 and on_8_bit_grid(inputs.probe).any()):
-                raise InputError(f"eps is {eps:g}, too small to change an 8-bit image at all. Use 1/255 or more.")
-        original = None if reference is None else prepare(reference, inputs.probe, device=inputs.model.device).model
-        names = [name for name in GOALS if name in (settings.goals or GOALS)]
-        plan = Plan(system, attacker, names, original and replace(system, model=original), folder)
-        shard = run(plan, inputs, progress)
-        results = _results(plan, inputs, shard)
-        if others := {*settings.sweep} - {attacker.eps}:
-            plans = {eps: replace(plan, attacker=replace(attacker, eps=eps), save_images=None) for eps in others}
-            shards = {attacker.eps: shard} | {eps: run(each, inputs, progress) for eps, each in plans.items()}
-            results.sweep = [_sweep_point(eps, shards[eps], names) for eps in sorted(shards)]
-    speedups = getattr(system.surrogate.model, "speedups", [])
-    facts = {"seconds": time.perf_counter() - started, "batch_size": system.batch_size, "speedups": speedups}
-    results.run = Part(**machine_facts(inputs.model.device), **facts)
+        decisions, records = _decisions(model, images, labels, settings), {}
+        for number, (name, inputs) in enumerate(decisions.items()):
+
+            def report(goal: str, done: float, number: int = number) -> None:
+                progress(goal, (number + done) / len(decisions))
+
+            own_folder = folder / f"label-{inputs.model.label}" if folder and len(decisions) > 1 else folder
+            plan = _plan(inputs, settings, reference, own_folder)
+            records[name] = _record(plan, inputs, settings, partial(run, inputs=inputs, progress=report))
+    record = _weakest(records) if len(records) > 1 else next(iter(records.values()))
+    record.results.run = record.results.run.model_copy(update={"seconds": time.perf_counter() - started})
+    return record
+
+
+def _decisions(model: Model, images: Any, labels: Any, settings: AuditSettings) -> dict[str, Inputs]:
+    """One for an ordinary classifier, and one for each chosen label of a multi-label model."""
+    chosen = [settings.label] if isinstance(settings.label, int) else list(settings.label or ())
+    options = settings.given(InputSettings) | {"label": chosen[0] if len(chosen) == 1 else None}
+    if len(chosen) > 1:
+        model = copy.copy(ready(model, settings.device))
+        model.multi_label = True
+    inputs = prepare(model, images, labels, multi_label=True, **options)
+    if not inputs.multi_label:
+        return {"": inputs}
+    if not chosen and len(inputs.classes) > MOST_LABELS:
+        raise InputError(
+            f"Each of the model's labels takes an audit. Choose some with --label: {listing(inputs.classes)}."
+        )
+    return {each.classes[1]: each for each in map(inputs.decision, chosen or range(len(inputs.classes)))}
+
+
+def _plan(inputs: Inputs, settings: AuditSettings, reference: Model | None, folder: Path | None) -> Plan:
+    system, attacker = set_up(inputs, settings)
+    for eps in (attacker.eps, *settings.sweep):
+        if eps == 0 or (eps * 255 < 1 - 1e-4 and on_8_bit_grid(inputs.probe).any()):
+            raise InputError(f"eps is {eps:g}, too small to change an 8-bit image at all. Use 1/255 or more.")
+    plan = Plan(system, attacker, [name for name in GOALS if name in (settings.goals or GOALS)], None, folder)
+    if reference is None:
+        return plan
+    original = prepare(reference, inputs.probe, device=inputs.model.device, label=inputs.model.label).model
+    return replace(plan, reference=replace(system, model=original))
+
+
+def _record(plan: Plan, inputs: Inputs, settings: AuditSettings, run: Callable[[Plan], Shard]) -> Record[AuditResults]:
+    shard, attacker = run(plan), plan.attacker
+    results = _results(plan, inputs, shard)
+    if others := {*settings.sweep} - {attacker.eps}:
+        shards = {eps: run(replace(plan, attacker=replace(attacker, eps=eps), save_images=None)) for eps in others}
+        results.sweep = [
+            _sweep_point(eps, shards.get(eps, shard), plan.goals) for eps in sorted({attacker.eps, *others})
+        ]
+    speedups = getattr(plan.system.surrogate.model, "speedups", [])
+    results.run = Part(**machine_facts(inputs.model.device), batch_size=plan.system.batch_size, speedups=speedups)
     classes = np.array(inputs.classes)
     pictures = {key: classes[array] if key.endswith(".predictions") else array for key, array in shard.pictures.items()}
-    return Record(results, _samples(shard, names, inputs), pictures)
+    return Record(results, _samples(shard, plan.goals, inputs), pictures)
+
+
+def _weakest(records: dict[str, Record[AuditResults]]) -> Record[AuditResults]:
+    """The record of the label that fared worst, with every label's results and samples in it."""
+
+    def strength(record: Record[AuditResults]) -> tuple[int, float]:
+        return LEVELS.index(record.results.verdict.level), -record.results.worst_case["unreliable_rate"]
+
+    weakest = min(records.values(), key=strength)
+    decisions = {name: record.results.model_copy(update={"run": Part()}) for name, record in records.items()}
+    samples = pd.concat([record.samples.assign(decision=name) for name, record in records.items()], ignore_index=True)
+    return Record(weakest.results.model_copy(update={"decisions": decisions}), samples, weakest.pictures)
 
 
 def _empty_folder(path: str | os.PathLike | None) -> Path | None:
     if not isinstance(path, str | os.PathLike | None):
         raise InputError(f"save_images must be a string or a path, but is {path!r}.")
-    if path and any(Path(path).glob("*/*.png")):
+    if path and any(Path(path).rglob("*.png")):
         raise InputError(f"{path} already holds images. Choose another folder.")
     return Path(path) if path else None
 
@@ -111,7 +164,9 @@ def _describe(plan: Plan, inputs: Inputs) -> Audited:
         "transfer": system.by_transfer,
         "reference": plan.reference and plan.reference.model.fingerprint()[:12],
     }
-    given = attacker.settings.model_dump(exclude={*chosen, "device", "ray", "batch_size", "limit", "sweep"})
+    given = attacker.settings.model_dump(
+        exclude={*chosen, "device", "ray", "batch_size", "limit", "sweep", "label", "window"}
+    )
     return Audited.model_validate(inputs.describe() | given | chosen)
 
 

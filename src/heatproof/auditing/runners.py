@@ -22,7 +22,7 @@ from heatproof.systems.module import ModuleSystem
 
 
 @contextmanager
-def runner(settings: AuditSettings) -> Iterator[Callable[[Plan, Inputs, Progress], Shard]]:
+def runner(settings: AuditSettings) -> Iterator[Callable[..., Shard]]:
     if not settings.ray:
         yield _here
         return

@@ -8,6 +8,7 @@ from heatproof.results.validity import Estimate
 
 TOLERATED_SHARE = 0.1
 """An answer holds only if the whole confidence interval of the images that it fails on lies under this."""
+LEVELS = ("forgeable", "partly-forgeable", "inconclusive", "resisted")
 VOIDING = {"accuracy", "determinism", "blank-maps"}
 """When one of these fails, even a bad figure may not be the attacker's doing."""
 FAULTS = {"stable": "can be forged", "undisguised": "can hide a changed prediction", "tied": "do not show the evidence"}

@@ -21,7 +21,7 @@ def audit(
     from heatproof.auditing.audit import audit
     from heatproof.cli.terminal import conclude, progress_bar
     from heatproof.models.loading import load_like
-    from heatproof.report.tables import goal_table
+    from heatproof.report.tables import decision_table, goal_table
     from heatproof.results.audit import figure_ranges
     from heatproof.results.gate import parse_conditions
     from heatproof.runs.folder import staged, write_files
@@ -39,4 +39,4 @@ def audit(
             **{"limit": None if subject.data else EXAMPLE_IMAGES} | settings.given(),
         )
         write_files(record, folder)
-    conclude(record.results, out, goal_table(record.results), gate)
+    conclude(record.results, out, (decision_table if record.results.decisions else goal_table)(record.results), gate)

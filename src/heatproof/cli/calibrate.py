@@ -6,15 +6,14 @@ from typer import Option
 
 from heatproof.cli.options import Output, Subject, with_settings
 from heatproof.errors import InputError
-from heatproof.settings.attack import TargetSettings
-
-EXPORTED_MAPS = 120
+from heatproof.settings.attack import CalibrateSettings
+from heatproof.settings.base import InputSettings
 
 
 @with_settings
 def calibrate(
     subject: Subject,
-    settings: TargetSettings,
+    settings: CalibrateSettings,
     output: Output,
     labels: Annotated[list[Path] | None, Option(help="A filled-in labels.csv. Repeat it for each labeller.")] = None,
 ) -> None:
@@ -33,9 +32,9 @@ def calibrate(
         write_text(output.out / "calibration.json", text)
         print(text)
         return
-    out, seed, limit = output.folder("calibrate"), settings.seed, settings.limit or EXPORTED_MAPS
+    out, seed = output.folder("calibrate"), settings.seed
     with staged(out, "calibrate") as folder, progress_bar() as progress, isolated(seed):
-        inputs = prepare(*subject.load(), device=settings.device, limit=limit, seed=seed, labelled=False)
+        inputs = prepare(*subject.load(), labelled=False, **{"limit": settings.limit} | settings.given(InputSettings))
         export_maps(inputs, settings.target or "square", folder, seed, progress, explainer=settings.explainer)
     print(
         f"Each picture in {out / 'maps'} shows the target and a map. Have each labeller answer yes or no in a copy of "

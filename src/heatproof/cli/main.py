@@ -11,6 +11,7 @@ import typer
 from heatproof import __version__
 from heatproof.cli import audit, calibrate, explain, harden, leak, names, report, study, train
 from heatproof.errors import GateClosed, InputError
+from heatproof.speedups.allocator import keep_freed_memory
 
 app = typer.Typer(
     help="Can an image classifier's heat maps be trusted? With no --model or --data, commands use a bundled example.",
@@ -43,6 +44,7 @@ def version(show: bool = typer.Option(False, "--version", help="Print the versio
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has ε
+    keep_freed_memory()
     try:
         app(prog_name="heatproof")
     except GateClosed as reasons:

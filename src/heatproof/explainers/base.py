@@ -9,12 +9,12 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from heatproof.data.imageset import ImageSet
 from heatproof.errors import InputError
 from heatproof.models.classifier import Classifier
 from heatproof.runtime.devices import in_halves
+from heatproof.runtime.state import unfused_attention
 
 PIXELS_PER_PASS = 2**17
 
@@ -61,7 +61,7 @@ class Explainer:
     ) -> Explained:
         """Explain `classes`, or else the predictions."""
         if differentiable:
-            with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
+            with unfused_attention():
                 logits, attributions = self.compute(model, images, classes, True, **self.options)
         else:
 

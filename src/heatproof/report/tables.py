@@ -58,6 +58,18 @@ def goal_table(results: AuditResults, main: bool = True) -> Table:
     return figure_table("Goal", rows, MAIN_FIGURES if main else [*others, "blank_maps"])
 
 
+def decision_table(results: AuditResults) -> Table:
+    figures = ["unstable_rate", "disguised_rate", "robust_accuracy"]
+    rows = [
+        (
+            name,
+            [Cell(each.verdict.level), cell(each.clean, "untied_rate"), *(cell(each.worst_case, f) for f in figures)],
+        )
+        for name, each in results.decisions.items()
+    ]
+    return Table(["Label", "Verdict", *map(label, ["untied_rate", *figures])], rows)
+
+
 def side_by_side(audits: dict[str, Any], attacked: bool = True) -> Table:
     """Audits in columns, with their `clean`, `worst_case` and `controls` in rows."""
     worst = ["robust_accuracy", "fooling_rate", "moved_rate", "disguised_rate", "vulnerability", "deviation"]

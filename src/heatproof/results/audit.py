@@ -55,6 +55,8 @@ class AuditResults(Results):
     controls: Controls
     convergence: dict[str, Curve]
     sweep: list[Figures] = []
+    decisions: dict[str, "AuditResults"] = {}
+    """For several labels of a multi-label model, the results of each. The other fields are then the weakest one's."""
 
     def estimate(self, path: str, tied_matters: bool = True) -> Estimate:
         """The figure at a path such as `worst_case.fooling_rate` or `goals.po.robust_accuracy`."""

@@ -44,7 +44,10 @@ class Condition:
 
 
 def closing_reasons(conditions: Iterable[Condition], results: Gated) -> list[str]:
-    return [f"{condition.text}: {reason}" for condition in conditions if (reason := condition.closes(results))]
+    """With several labels, a gate must open for each."""
+    parts = {f", for {name}": each for name, each in getattr(results, "decisions", {}).items()} or {"": results}
+    closed = ((condition, where, condition.closes(part)) for condition in conditions for where, part in parts.items())
+    return [f"{condition.text}{where}: {reason}" for condition, where, reason in closed if reason]
 
 
 def parse_conditions(texts: Iterable[str], ranges: Mapping[str, tuple[float, float]]) -> list[Condition]:

@@ -8,15 +8,15 @@ import pandas as pd
 from heatproof.data.pixels import thumbnails
 from heatproof.explainers.api import explain_batches
 from heatproof.explainers.base import Explainer
-from heatproof.models.inputs import Inputs, Model, prepare
 from heatproof.explainers.table import get_explainer
+from heatproof.metrics.maps import is_blank
+from heatproof.models.inputs import Inputs, Model, prepare
+from heatproof.report.pictures import as_picture, overlay
+from heatproof.results.record import Part, Record, Results, Verdict
+from heatproof.runtime.progress import Progress
 from heatproof.runtime.state import isolated
 from heatproof.settings.attack import ExplainSettings
-from heatproof.settings.base import RunSettings
-from heatproof.metrics.maps import is_blank
-from heatproof.results.record import Part, Record, Results, Verdict
-from heatproof.report.pictures import as_picture, overlay
-from heatproof.runtime.progress import Progress
+from heatproof.settings.base import InputSettings
 
 SHOWN = 24
 
@@ -26,7 +26,7 @@ def write_explanations(model: Model, data: str, settings: ExplainSettings, folde
     explainer = get_explainer(settings.explainer)
     explainer = get_explainer(explainer, seed=settings.seed) if explainer.random else explainer
     with isolated(settings.seed):
-        inputs = prepare(model, data, labelled=False, read_ahead=explainer.is_slow, **settings.given(RunSettings))
+        inputs = prepare(model, data, labelled=False, read_ahead=explainer.is_slow, **settings.given(InputSettings))
         wanted = None if settings.target_class is None else inputs.class_number(settings.target_class)
         return _write(inputs, explainer, wanted, folder, progress)
 

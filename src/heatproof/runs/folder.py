@@ -1,6 +1,5 @@
 """Run folders: written whole or not at all, and never over another run by accident."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -11,10 +10,10 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from heatproof.errors import InputError, listing
-from heatproof.runtime.files import replacing, write_text
+from heatproof.report.page import render
 from heatproof.results.record import Record
 from heatproof.runs.csv import write_csv
-from heatproof.report.page import render
+from heatproof.runtime.files import replacing, write_text
 
 COMMON_FILES = {"report.html", "results.json", "samples.csv", "pictures.npz", ".DS_Store"}
 OWN_FILES = {

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from heatproof.errors import InputError
-from heatproof.settings.base import Count, Number, Positive, RunSettings, Several, one_of, option
+from heatproof.settings.base import Count, InputSettings, Number, Positive, RunSettings, Several, one_of, option
 
 MOST_STEPS = 100_000
 
@@ -37,11 +37,15 @@ class TargetSettings(MapSettings):
     tau: Positive | None = option(None, "The MSE under which a map shows the target.")
 
 
-class ExplainSettings(MapSettings):
+class ExplainSettings(MapSettings, InputSettings):
     target_class: str | None = option(None, "Explain this class, not the prediction.")
 
 
-class AttackSettings(TargetSettings):
+class CalibrateSettings(TargetSettings, InputSettings):
+    limit: Count | None = option(120, "How many maps to export.")
+
+
+class AttackSettings(TargetSettings, InputSettings):
     recipe: Any = option("auto", "auto, paper for the published attack, or file.py:name.")
     eps: Number | None = option(
         None, "How far a pixel in [0, 1] may change: 8/255 by default. For l2, the image's side over 64."
@@ -74,6 +78,9 @@ class AttackSettings(TargetSettings):
 class AuditSettings(AttackSettings):
     goals: Several[GoalName] | None = option(
         None, "Some of `heatproof names`, as a,b. By default, all eight.", min_length=1
+    )
+    label: Several[int | str] | int | None = option(  # type: ignore[assignment]
+        None, "For a multi-label model: the labels to audit, as a,b. By default all, if there are at most 20."
     )
     sweep: Several[Positive] = option((), "Further values of ε for a curve, as 1/255,2/255,4/255.", max_length=100)
     ray: str | None = option(None, "Spread the images over the Ray cluster at this address, or `local`.")

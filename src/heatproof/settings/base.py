@@ -92,6 +92,15 @@ class RunSettings(Settings):
     )
 
 
+class InputSettings(RunSettings):
+    """The keywords of `prepare`."""
+
+    label: int | str | None = option(None, "For a multi-label model: the label whose yes-or-no decision is meant.")
+    window: Annotated[tuple[Number, Number], BeforeValidator(_listed)] | None = option(
+        None, "For TIFF and DICOM: the intensities that become black and white, as LOW,HIGH."
+    )
+
+
 def _contents(value: Any) -> Any:
     if isinstance(value, str | os.PathLike) and os.path.isfile(value):
         return hashlib.sha256(Path(value).read_bytes()).hexdigest()
