@@ -109,8 +109,9 @@ def build_setup(inputs: Inputs, defense: Defense, settings: HardenSettings) -> S
     if explainer.foreign:  # it may rely on the module's layers being as they were
         learner = model.clone().thawed()
         return Setup(defense, recipe, learner, learner, model, explainer, attacker, settings)
-    learner = trainable_copy(model, probe, closed_form=True)
-    original, follower = frozen_copy(model, probe), following_copy(model, probe) or learner
+    order = 1 if explainer.uses_layer else 2
+    learner = trainable_copy(model, probe, closed_form=True, order=order)
+    original, follower = frozen_copy(model, probe, order=order), following_copy(model, probe, order) or learner
     return Setup(defense, recipe, learner, follower, original, explainer, attacker, settings)
 
 

@@ -36,7 +36,7 @@ class ModuleSystem(System):
         cls, model: Classifier, explainer: Explainer, probe: Tensor, tuned: bool = True, batch_size: int | None = None
     ) -> Self:
         explainer(model, probe)
-        fast = frozen_copy(model, probe) if tuned else model
+        fast = frozen_copy(model, probe, order=1 if explainer.uses_layer else 2) if tuned else model
         if isinstance(fast, Tuned) and explainer.uses_layer:
             fast.record_passes()
         surrogates = []

@@ -90,7 +90,7 @@ def fit(
     log, device = Log(), next(module.parameters()).device
     per_epoch = max(1, round(count / schedule.batch_size))
     steps = max(1, round(per_epoch * schedule.epochs))
-    step = _Step(module, losses, schedule, RecordedStep() if repeatable else None, attack_seconds)
+    step = _Step(module, losses, schedule, repeatable, attack_seconds)
     best = checkpoint.resume(module, step.optimisers, log) if checkpoint and checkpoint.path.exists() else None
     schedulers = [schedule.scheduler(optimiser, log.step, steps) for optimiser in step.optimisers]
     good, saved_at = _snapshot(module), time.perf_counter()
@@ -128,12 +128,13 @@ class _Step:
     module: nn.Module
     losses: Callable[..., Losses]
     schedule: Schedule
-    recorded: RecordedStep | None
+    repeatable: bool
     attack_seconds: Callable[[], float]
 
     def __post_init__(self) -> None:
         self.optimisers = self.schedule.optimisers(self.module)
         self._weights = [weight for weight in self.module.parameters() if weight.requires_grad]
+        self._recorded = RecordedStep(lambda: _changing(self.module, self.optimisers)) if self.repeatable else None
         self._names: list[str] = []
         self._attack_share = 0.0
 
@@ -144,7 +145,7 @@ class _Step:
         reseed(seed, log.step)  # a data set may augment as it is read
         for batch in batches:
             inputs = *(send(each, device) for each in batch), torch.full((), log.step / steps, device=device)
-            values.append(self.recorded(self._run, inputs) if self.recorded else self._run(*inputs))
+            values.append(self._recorded(self._run, inputs) if self._recorded else self._run(*inputs))
             names += [*self._names, None]  # a user's loss may have other terms at each step
             for scheduler in schedulers:
                 scheduler.step()
@@ -172,6 +173,12 @@ class _Step:
             optimiser.step()
         self._attack_share = self.attack_seconds() / (time.perf_counter() - started)
         return torch.cat([values.detach(), size[None].to(values)])
+
+
+def _changing(module: nn.Module, optimisers: list[torch.optim.Optimizer]) -> list[Tensor]:
+    """The tensors that a step writes to."""
+    kept = [value for each in optimisers for state in each.state.values() for value in state.values()]
+    return [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, kept)]
 
 
 def _close_epoch(log: Log, steps: int, validate: Callable[[], float] | None) -> bool:
