@@ -1,4 +1,4 @@
-"""What the adversary holds: images, an oracle, and the lessons bought from it."""
+"""What the adversary holds: images, a query budget, and the transfer set that it buys."""
 
 import hashlib
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from heatproof.data.imageset import ImageSet
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.explainers.base import to_maps
 from heatproof.explainers.perturbation import lime, rise
-from heatproof.extraction.oracle import Oracle
-from heatproof.extraction.victim import Answers
 from heatproof.runtime.randomness import seeded
+from heatproof.settings.leak import LeakSettings
+from heatproof.systems.service import Answers, Budget
 
 LARGEST_SIDE = 64
 """Substitutes see larger images scaled down to this."""
@@ -29,7 +29,7 @@ MAP_BUILDERS = {
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TransferSet:
     images: Tensor
     labels: Tensor
     scores: Tensor | None
@@ -41,12 +41,12 @@ class Lessons:
         order = torch.randperm(len(self.maps), generator=seeded("shuffle", seed))
         return replace(self, maps=self.maps[order.roll(1)][order.argsort()])
 
-    def joined(self, *others: "Lessons") -> "Lessons":
+    def joined(self, *others: "TransferSet") -> "TransferSet":
         columns = zip(*(vars(each).values() for each in (self, *others)))
-        return Lessons(*(None if parts[0] is None else torch.cat(parts) for parts in columns))  # type: ignore[arg-type]
+        return TransferSet(*(None if parts[0] is None else torch.cat(parts) for parts in columns))  # type: ignore[arg-type]
 
-    def each(self, change: Callable[[Tensor], Tensor]) -> "Lessons":
-        return Lessons(*(None if part is None else change(part) for part in vars(self).values()))  # type: ignore[arg-type]
+    def each(self, change: Callable[[Tensor], Tensor]) -> "TransferSet":
+        return TransferSet(*(None if part is None else change(part) for part in vars(self).values()))  # type: ignore[arg-type]
 
     def digest(self) -> bytes:
         parts = [b"-" if part is None else part.contiguous().numpy().tobytes() for part in vars(self).values()]
@@ -56,38 +56,44 @@ class Lessons:
 @dataclass(frozen=True)
 class Adversary:
     pool: ImageSet
-    oracle: Oracle
-    map_builder: str | None = None
-    """Section 6: the victim serves no map, so the adversary makes one from its scores."""
-    queries_per_image: int = 1
+    serve: Callable[[Tensor], Answers]
+    """What the victim lets out."""
+    budget: Budget
+    settings: LeakSettings
 
     @property
     def affordable(self) -> int:
-        return self.oracle.budget // self.queries_per_image
+        return (self.budget.limit or 0) // self.settings.queries_per_image
 
-    def buy(self, count: int) -> Lessons:
+    def buy(self, count: int) -> TransferSet:
         """Ask about the first images of the pool."""
-        return Lessons.joined(*(self.ask(images) for _, images in self.pool.subset(slice(count)).batches(QUERY_BATCH)))
+        return TransferSet.joined(*(self.ask(images) for _, images in self.pool.subset(slice(count)).batches(QUERY_BATCH)))
 
-    def ask(self, images: Tensor) -> Lessons:
-        answers = self._with_built_maps(images) if self.map_builder else self.oracle.ask(images)
+    def ask(self, images: Tensor) -> TransferSet:
+        answers = self._with_built_maps(images) if self.settings.build_maps else self._query(images)
         maps = None if answers.maps is None else shrunk(answers.maps[:, None])[:, 0]
-        return Lessons(shrunk(images), answers.labels, answers.scores, maps)
+        return TransferSet(shrunk(images), answers.labels, answers.scores, maps)
 
-    def ask_about_own(self, small: Tensor) -> Lessons:
+    def ask_about_own(self, small: Tensor) -> TransferSet:
         """For images that were made at the substitute's size."""
         size = self.pool.read(slice(1)).shape[2:]
-        return Lessons.joined(
+        return TransferSet.joined(
             *(self.ask(F.interpolate(part, size, mode="bilinear")) for part in small.split(QUERY_BATCH))
         )
 
+    def _query(self, images: Tensor) -> Answers:
+        self.budget.charge(len(images))
+        return self.serve(images)
+
     def _with_built_maps(self, images: Tensor) -> Answers:
+        """Section 6: the victim serves no map, so the adversary makes one from its scores."""
+
         def scorer(variants: Tensor) -> Tensor:
-            scores = self.oracle.ask(variants).scores
+            scores = self._query(variants).scores
             assert scores is not None
             return scores.clamp_min(1e-30).log()
 
-        logits, attributions = MAP_BUILDERS[str(self.map_builder)](scorer, images, self.queries_per_image)
+        logits, attributions = MAP_BUILDERS[str(self.settings.build_maps)](scorer, images, self.settings.map_queries)
         return Answers(logits.argmax(1), logits.softmax(1), to_maps(attributions.relu(), tuple(images.shape[2:])))
 
 

@@ -20,7 +20,9 @@ MAP_ATTACKS = {"fgsm": (lambda: FixedSteps(MAP_EPS), 1), "apgd": (APGD, 10)}
 SCORE_EPS = 0.5
 
 
-def map_treatment(setting: str, model: Classifier | None, channels: int) -> Callable[[Tensor], Tensor]:
+def map_treatment(setting: str | None, model: Classifier | None, channels: int) -> Callable[[Tensor], Tensor]:
+    if setting is None:
+        return lambda maps: maps
     if setting not in MAP_ATTACKS:
         protect(torch.zeros(1, 2, 2), setting)  # refuses a bad setting now
         return partial(protect, setting=setting)
@@ -31,12 +33,12 @@ def map_treatment(setting: str, model: Classifier | None, channels: int) -> Call
 
 def _perturbed(setting: str, model: Classifier, channels: int, maps: Tensor) -> Tensor:
     """Section 5.7: the map, taken as a grey image, becomes an adversarial example for the victim."""
-    rule, steps = MAP_ATTACKS[setting]
+    optimiser, steps = MAP_ATTACKS[setting]
     clean = maps[:, None].to(model.device)
     with torch.no_grad():
         classes = model(clean.expand(-1, channels, -1, -1)).argmax(1)
     loss = Loss(lambda grey: -F.cross_entropy(model(grey.expand(-1, channels, -1, -1)), classes, reduction="none"))
-    return descend(loss, rule(), LInfinity(clean, MAP_EPS, whole_levels=False), clean, steps).images[:, 0].cpu()
+    return descend(loss, optimiser(), LInfinity(clean, MAP_EPS, whole_levels=False), clean, steps).images[:, 0].cpu()
 
 
 def poisoned(scores: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heatproof.extraction.adversary import Lessons
+from heatproof.extraction.adversary import TransferSet
 from heatproof.extraction.networks import DEEP_WIDTH, Substitute, deep_encoder, of_class
-from heatproof.extraction.teaching import PAPER_SCHEDULE, Training, answer_loss
+from heatproof.extraction.trainer import PAPER_SCHEDULE, Trainer, answer_loss
 from heatproof.metrics.maps import pcc
 from heatproof.training.augment import may_mirror, shift_and_mirror
 from heatproof.training.fit import Losses
@@ -37,17 +37,17 @@ class Trust:
         return ((self._skill - self.NO_SKILL) / (self.FULL_SKILL - self.NO_SKILL)).clamp(0, 1) * ~spared
 
 
-def joint(lessons: Lessons, how: Training) -> Substitute:
+def joint(transfer: TransferSet, trainer: Trainer) -> Substitute:
     """Learn the answers and the maps together, with each map moved along with its augmented image.
 
     The class activation map must correlate with the served one, and must name the class wherever that is hot.
     A second head paints the served map too, for maps that are unlike a class activation map.
     """
-    network, painter = Substitute(deep_encoder(lessons.images), DEEP_WIDTH, how.classes), nn.Conv2d(DEEP_WIDTH, 1, 1)
-    channels, mirror = lessons.images.shape[1], may_mirror(lessons.images)
-    trust_in_map, trust_in_painting = Trust(how.device), Trust(how.device)
+    network, painter = Substitute(deep_encoder(transfer.images), DEEP_WIDTH, trainer.classes), nn.Conv2d(DEEP_WIDTH, 1, 1)
+    channels, mirror = transfer.images.shape[1], may_mirror(transfer.images)
+    trust_in_map, trust_in_painting = Trust(trainer.device), Trust(trainer.device)
 
-    def losses(batch: Lessons, rows: Tensor) -> Losses:
+    def losses(batch: TransferSet, rows: Tensor) -> Losses:
         stacks = batch.images if batch.maps is None else torch.cat([batch.images, batch.maps[:, None]], dim=1)
         moved = shift_and_mirror(stacks, mirror, reach=0.1)
         features = network.encode(moved[:, :channels])
@@ -66,5 +66,5 @@ def joint(lessons: Lessons, how: Training) -> Substitute:
         surprise = -of_class(dense.log_softmax(1), batch.labels)
         return terms | {"region": REGION_WEIGHT * (surprise * heat).sum() / heat.sum().clamp_min(1e-6)}
 
-    how.fit(nn.ModuleList([network, painter]), lessons, losses, JOINT_SCHEDULE, how.epochs)
+    trainer.fit(nn.ModuleList([network, painter]), transfer, losses, JOINT_SCHEDULE, trainer.epochs)
     return network

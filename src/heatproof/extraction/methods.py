@@ -1,4 +1,4 @@
-"""Ways to train a substitute. None of them sees the victim, only what the oracle served."""
+"""Ways to train a substitute. None of them sees the victim, only what it served."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from heatproof.explainers.base import to_maps
 from heatproof.explainers.gradients import input_gradient
-from heatproof.extraction.adversary import Adversary, Lessons
+from heatproof.extraction.adversary import Adversary, TransferSet
 from heatproof.extraction.joint import joint
 from heatproof.extraction.networks import WIDTH, Autoencoder, Substitute, classifier_on, encoder, of_class
-from heatproof.extraction.teaching import PAPER_SCHEDULE, Training, answer_loss
+from heatproof.extraction.trainer import PAPER_SCHEDULE, Trainer, answer_loss
 from heatproof.metrics.maps import mse
 from heatproof.models.smoothing import SmoothReLUs
 from heatproof.training.augment import may_mirror
@@ -23,44 +23,45 @@ PRADA_DOUBLINGS, PRADA_STEP = 3, 0.1
 
 
 @dataclass(frozen=True)
-class Method:
+class ExtractionMethod:
     name: str
-    train: Callable[[Lessons, Training], Substitute]
+    train: Callable[[TransferSet, Trainer], Substitute]
     uses_maps: bool = True
-    gather: Callable[[Adversary, Training], Lessons] = lambda adversary, _: adversary.buy(adversary.affordable)
+    gather: Callable[[Adversary, Trainer], TransferSet] | None = None
+    """Its own way to choose queries. Without one, it asks about the pool in order."""
     version: int = 1
     """Raise it when a change makes stored results stale."""
 
 
-def baseline(lessons: Lessons, how: Training) -> Substitute:
-    return _taught(classifier_on([encoder(lessons.images)], WIDTH, how.classes), lessons, how)
+def baseline(transfer: TransferSet, trainer: Trainer) -> Substitute:
+    return _fitted_to_answers(classifier_on([encoder(transfer.images)], WIDTH, trainer.classes), transfer, trainer)
 
 
-def single_encoder(lessons: Lessons, how: Training) -> Substitute:
+def single_encoder(transfer: TransferSet, trainer: Trainer) -> Substitute:
     """SET: start from an encoder that has learnt to predict the maps."""
-    return _taught(classifier_on([_map_encoder(lessons, how)], WIDTH, how.classes), lessons, how)
+    return _fitted_to_answers(classifier_on([_map_encoder(transfer, trainer)], WIDTH, trainer.classes), transfer, trainer)
 
 
-def double_encoder(lessons: Lessons, how: Training) -> Substitute:
+def double_encoder(transfer: TransferSet, trainer: Trainer) -> Substitute:
     """DET: that encoder beside one that has learnt to reproduce the images."""
-    branches = [_map_encoder(lessons, how), _pretrained_encoder(lessons, lambda some: some.images, how)]
-    return _taught(classifier_on(branches, 2 * WIDTH, how.classes), lessons, how)
+    branches = [_map_encoder(transfer, trainer), _pretrained_encoder(transfer, lambda some: some.images, trainer)]
+    return _fitted_to_answers(classifier_on(branches, 2 * WIDTH, trainer.classes), transfer, trainer)
 
 
-def logits_and_encoder(lessons: Lessons, how: Training) -> Substitute:
+def logits_and_encoder(transfer: TransferSet, trainer: Trainer) -> Substitute:
     """LET: that encoder beside the logits of a classifier that has learnt the labels."""
-    first = baseline(lessons, replace(how, epochs=how.pretrain_epochs))
-    branches = [_map_encoder(lessons, how), nn.Sequential(first.features, first.project, nn.AdaptiveAvgPool2d(1))]
-    return _taught(classifier_on(branches, WIDTH + how.classes, how.classes), lessons, how)
+    first = baseline(transfer, replace(trainer, epochs=trainer.pretrain_epochs))
+    branches = [_map_encoder(transfer, trainer), nn.Sequential(first.features, first.project, nn.AdaptiveAvgPool2d(1))]
+    return _fitted_to_answers(classifier_on(branches, WIDTH + trainer.classes, trainer.classes), transfer, trainer)
 
 
-def milli(lessons: Lessons, how: Training) -> Substitute:
+def milli(transfer: TransferSet, trainer: Trainer) -> Substitute:
     """After Milli et al. 2019: make the substitute's own explanation equal the served one."""
-    network = classifier_on([encoder(lessons.images)], WIDTH, how.classes)
+    network = classifier_on([encoder(transfer.images)], WIDTH, trainer.classes)
 
-    def losses(batch: Lessons, _: Tensor) -> Losses:
+    def losses(batch: TransferSet, _: Tensor) -> Losses:
         images, labels = batch.images, batch.labels
-        if how.explainer == "gradient":
+        if trainer.explainer == "gradient":
             with SmoothReLUs(10):
                 logits, slope = input_gradient(network, images, labels, True)
             attributions = slope.abs().sum(1)
@@ -72,40 +73,40 @@ def milli(lessons: Lessons, how: Training) -> Substitute:
             terms["map"] = MILLI_MAP_WEIGHT * mse(to_maps(attributions, batch.maps.shape[1:]), batch.maps).mean()
         return terms
 
-    how.fit(network, lessons, losses, PAPER_SCHEDULE, how.epochs)
+    trainer.fit(network, transfer, losses, PAPER_SCHEDULE, trainer.epochs)
     return network
 
 
-def jacobian_queries(adversary: Adversary, how: Training) -> Lessons:
+def jacobian_queries(adversary: Adversary, trainer: Trainer) -> TransferSet:
     """PRADA's attack: from a few real images, double the set by stepping along the substitute's gradient."""
-    lessons = adversary.buy(max(2, adversary.affordable >> PRADA_DOUBLINGS))
-    while (left := adversary.affordable - len(lessons.images)) > 0:
-        network = baseline(lessons, replace(how, classes=max(how.classes, int(lessons.labels.max()) + 1)))
-        batches = zip(lessons.images[:left].to(how.device).split(128), lessons.labels[:left].to(how.device).split(128))
+    transfer = adversary.buy(max(2, adversary.affordable >> PRADA_DOUBLINGS))
+    while (left := adversary.affordable - len(transfer.images)) > 0:
+        network = baseline(transfer, replace(trainer, classes=max(trainer.classes, int(transfer.labels.max()) + 1)))
+        batches = zip(transfer.images[:left].to(trainer.device).split(128), transfer.labels[:left].to(trainer.device).split(128))
         steps = [input_gradient(network, images, labels, False)[1].sign().cpu() for images, labels in batches]
-        lessons = lessons.joined(
-            adversary.ask_about_own((lessons.images[:left] + PRADA_STEP * torch.cat(steps)).clamp(0, 1))
+        transfer = transfer.joined(
+            adversary.ask_about_own((transfer.images[:left] + PRADA_STEP * torch.cat(steps)).clamp(0, 1))
         )
-    return lessons
+    return transfer
 
 
 METHODS = {
     method.name: method
     for method in (
-        Method("baseline", baseline, uses_maps=False),
-        Method("prada", baseline, uses_maps=False, gather=jacobian_queries),
-        Method("milli", milli),
-        Method("set", single_encoder),
-        Method("det", double_encoder),
-        Method("let", logits_and_encoder),
-        Method("joint", joint, version=2),
+        ExtractionMethod("baseline", baseline, uses_maps=False),
+        ExtractionMethod("prada", baseline, uses_maps=False, gather=jacobian_queries),
+        ExtractionMethod("milli", milli),
+        ExtractionMethod("set", single_encoder),
+        ExtractionMethod("det", double_encoder),
+        ExtractionMethod("let", logits_and_encoder),
+        ExtractionMethod("joint", joint, version=2),
     )
 }
 PRETRAINED = ("set", "det", "let")
 
 
 @torch.no_grad()
-def examine(network: Substitute, images: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+def evaluate(network: Substitute, images: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     """Predictions and their maps, averaged with the mirrored image's where that is allowed."""
     predictions, maps = [], []
     for part in images.split(128):
@@ -117,24 +118,24 @@ def examine(network: Substitute, images: Tensor, device: torch.device) -> tuple[
     return torch.cat(predictions).cpu(), to_maps(torch.cat(maps)[:8], tuple(images.shape[2:])).cpu()
 
 
-def _taught(network: Substitute, lessons: Lessons, how: Training) -> Substitute:
-    def losses(batch: Lessons, _: Tensor) -> Losses:
+def _fitted_to_answers(network: Substitute, transfer: TransferSet, trainer: Trainer) -> Substitute:
+    def losses(batch: TransferSet, _: Tensor) -> Losses:
         return {"answer": answer_loss(network(batch.images), batch)}
 
-    how.fit(network, lessons, losses, PAPER_SCHEDULE, how.epochs)
+    trainer.fit(network, transfer, losses, PAPER_SCHEDULE, trainer.epochs)
     return network
 
 
-def _map_encoder(lessons: Lessons, how: Training) -> nn.Module:
+def _map_encoder(transfer: TransferSet, trainer: Trainer) -> nn.Module:
     """The control without maps pretrains just as long, on the grey images."""
-    return _pretrained_encoder(lessons, lambda x: (x.images.mean(1) if x.maps is None else x.maps)[:, None], how)
+    return _pretrained_encoder(transfer, lambda x: (x.images.mean(1) if x.maps is None else x.maps)[:, None], trainer)
 
 
-def _pretrained_encoder(lessons: Lessons, target: Callable[[Lessons], Tensor], how: Training) -> nn.Module:
-    network = Autoencoder(lessons.images, target(lessons).shape[1])
+def _pretrained_encoder(transfer: TransferSet, target: Callable[[TransferSet], Tensor], trainer: Trainer) -> nn.Module:
+    network = Autoencoder(transfer.images, target(transfer).shape[1])
 
-    def losses(batch: Lessons, _: Tensor) -> Losses:
+    def losses(batch: TransferSet, _: Tensor) -> Losses:
         return {"picture": F.mse_loss(network(batch.images), target(batch))}
 
-    how.fit(network, lessons, losses, PAPER_SCHEDULE, how.pretrain_epochs)
+    trainer.fit(network, transfer, losses, PAPER_SCHEDULE, trainer.pretrain_epochs)
     return network.encoder

@@ -1,12 +1,13 @@
 """A leak run's outcome in plain words, with what to serve."""
 
-from typing import Any
+from heatproof.results.leak import LeakResults, Served
+from heatproof.results.record import Verdict
 
 USEFUL_CLOSENESS, USEFUL_FAITHFULNESS = 0.6, 0.7
 """A served map must keep this PCC with the raw one, and this share of its deletion faithfulness."""
 
 
-def recommend(serving: list[dict[str, Any]]) -> str | None:
+def recommend(serving: list[Served]) -> str | None:
     """Of the settings that stay useful and beat the raw map (the first row), the one that leaks least."""
     if not serving:
         return None
@@ -14,69 +15,59 @@ def recommend(serving: list[dict[str, Any]]) -> str | None:
     useful = [
         row
         for row in others
-        if row["closeness"] >= USEFUL_CLOSENESS
-        and (raw["faithfulness"] is None or row["faithfulness"] >= USEFUL_FAITHFULNESS * raw["faithfulness"])
-        and row["gain"] < raw["gain"]
+        if row.closeness >= USEFUL_CLOSENESS
+        and (raw.faithfulness is None or (row.faithfulness or 0) >= USEFUL_FAITHFULNESS * raw.faithfulness)
+        and row.gain < raw.gain
     ]
-    return min(useful, key=lambda row: row["gain"])["setting"] if useful else None
+    return min(useful, key=lambda row: row.gain).setting if useful else None
 
 
-def verdict(results: dict[str, Any]) -> dict[str, Any]:
-    settings, leak = results["settings"], results["leak"]
+def verdict(results: LeakResults) -> Verdict:
+    settings, leak, gain = results.settings, results.leak, results.estimate("leak.gain")
     tried = (
-        f"An adversary with {settings['queries']:,} queries trained a copy on the {settings['served']}. "
-        f"Copies were compared with the victim on {settings['evaluation_images']:,} other images."
+        f"An adversary with {settings.queries:,} queries trained a copy on the {settings.served}. "
+        f"Copies were compared with the victim on {settings.evaluation_images:,} other images."
     )
-    if leak["gain"] is None:
-        best = max(figures["agreement"] for figures in results["methods"].values())
+
+    def saying(level: str, headline: str, happened: str, advice: str) -> Verdict:
+        return Verdict(level=level, headline=headline, tried=tried, happened=happened, next=advice)
+
+    if gain.value is None or gain.interval is None:
+        happened = f"The best copy agreed on {max(figures.agreement for figures in results.methods.values()):.1%}."
         advice = "To measure a leak, serve maps and use a method that learns from them, such as joint."
-        return _words(
-            "neutral",
-            "No maps were used, so no leak was measured.",
-            tried,
-            f"The best copy agreed on {best:.1%}.",
-            advice,
-        )
-    low, high = (100 * end for end in leak["interval"])
-    control = "shuffled" if leak["control"] == "shuffled" else "no"
-    caveat = ", from one seed, which understates it" if settings["seeds"] == 1 else ""
+        return saying("neutral", "No maps were used, so no leak was measured.", happened, advice)
+    low, high = (100 * end for end in gain.interval)
+    control = "shuffled" if leak.control == "shuffled" else "no"
+    caveat = ", from one seed, which understates it" if settings.seeds == 1 else ""
     happened = (
-        f"With the maps the copy agreed on {leak['agreement']:.1%}; with {control} maps, on "
-        f"{leak['control_agreement']:.1%}. The gain is {100 * leak['gain']:+.1f} points "
-        f"(95% interval {low:+.1f} to {high:+.1f}{caveat})."
+        f"With the maps the copy agreed on {leak.agreement:.1%}; with {control} maps, on {leak.control_agreement:.1%}. "
+        f"The gain is {100 * gain.value:+.1f} points (95% interval {low:+.1f} to {high:+.1f}{caveat})."
     )
-    if low <= 0 and not all(check["passed"] for check in results["checks"]):
-        return _words(
-            "inconclusive", "This run cannot tell whether the maps leak.", tried, happened, "Mend the failed checks."
-        )
-    if low <= 0:
-        advice = (
-            "This does not prove that there is none: a better adversary may gain what this one did not. "
-            "More seeds and evaluation images narrow the interval. The answers alone "
-            f"already give a copy that agrees on {leak['control_agreement']:.1%}, so limit queries in any case."
-        )
-        return _words("neutral", "No leak was shown.", tried, happened, advice)
-    if leak["queries_saved"]:
-        happened += f" That is worth about {leak['queries_saved']:,} of the queries."
-    return _words("leak", "The maps help to copy the model.", tried, happened, _serving_advice(results))
+    if gain.shows(">", 0):
+        happened += f" That is worth about {leak.queries_saved:,} of the queries." if leak.queries_saved else ""
+        return saying("leak", "The maps help to copy the model.", happened, _serving_advice(results))
+    if results.failed_checks:
+        return saying("inconclusive", "This run cannot tell whether the maps leak.", happened, "Mend the failed checks.")
+    advice = (
+        "This does not prove that there is none: a better adversary may gain what this one did not. "
+        "More seeds and evaluation images narrow the interval. The answers alone "
+        f"already give a copy that agrees on {leak.control_agreement:.1%}, so limit queries in any case."
+    )
+    return saying("neutral", "No leak was shown.", happened, advice)
 
 
-def _serving_advice(results: dict[str, Any]) -> str:
-    serving, chosen = results["serving"], results["recommendation"]
+def _serving_advice(results: LeakResults) -> str:
+    serving, chosen = results.serving, results.recommendation
     if not serving:
         return "Limit queries per client, and compare safer maps with --serve."
     if chosen is None:
         return (
             "No setting tried both leaked less and stayed useful. Limit queries, or serve maps only to trusted clients."
         )
-    row = next(row for row in serving if row["setting"] == chosen)
-    doubt = "" if row["reduction_interval"][0] > 0 else " That drop is within the noise of this run."
+    row = next(row for row in serving if row.setting == chosen)
+    doubt = "" if row.reduction_interval[0] > 0 else " That drop is within the noise of this run."
     how = f' In your serving code: heatproof.serving.protect(maps, "{chosen}").' if ":" in chosen else ""
     return (
-        f"Serve {chosen}: at {row['queries']:,} queries it cut the gain from {100 * serving[0]['gain']:+.1f} to "
-        f"{100 * row['gain']:+.1f} points, with a PCC of {row['closeness']:.2f} to the raw map.{doubt}{how}"
+        f"Serve {chosen}: at {row.queries:,} queries it cut the gain from {100 * serving[0].gain:+.1f} to "
+        f"{100 * row.gain:+.1f} points, with a PCC of {row.closeness:.2f} to the raw map.{doubt}{how}"
     )
-
-
-def _words(*parts: str) -> dict[str, Any]:
-    return dict(zip(("level", "headline", "tried", "happened", "next"), parts))

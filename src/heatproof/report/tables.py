@@ -5,6 +5,7 @@ from typing import Any
 
 from heatproof.metrics.figures import FIGURES
 from heatproof.results.audit import AuditResults
+from heatproof.results.leak import LeakResults
 from heatproof.results.record import Figures
 
 LABELS = {name: figure.label for name, figure in FIGURES.items()} | {
@@ -73,3 +74,13 @@ def side_by_side(audits: dict[str, Any], attacked: bool = True) -> Table:
         if any(getattr(audit, part)[figure] is not None for audit in audits.values())
     ]
     return Table(["", *audits], rows)
+
+
+def method_table(results: LeakResults) -> Table:
+    figures = ["agreement", "shuffled_agreement", "no_map_agreement", "queries", "seeds"]
+    return figure_table("Method", dict(results.methods), figures)
+
+
+def serving_table(results: LeakResults) -> Table:
+    rows = {row.setting: Figures(**dict(row) | {"intervals": row.intervals | {"gain": row.interval}}) for row in results.serving}
+    return figure_table("Served", rows, ["gain", "agreement", "closeness", "faithfulness"])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heatproof.extraction.adversary import Lessons
+from heatproof.extraction.adversary import TransferSet
 from heatproof.training.fit import Losses, fit
 from heatproof.training.schedule import Schedule
 
@@ -16,7 +16,7 @@ FEWEST_STEPS, MOST_EPOCHS = 200, 30
 
 
 @dataclass(frozen=True)
-class Training:
+class Trainer:
     classes: int
     device: torch.device
     seed: int
@@ -28,14 +28,14 @@ class Training:
     def fit(
         self,
         network: nn.Module,
-        lessons: Lessons,
-        losses: Callable[[Lessons, Tensor], Losses],
+        transfer: TransferSet,
+        losses: Callable[[TransferSet, Tensor], Losses],
         schedule: Schedule,
         epochs: float | None,
     ) -> None:
         network.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        schedule = schedule.stretched(len(lessons.images), FEWEST_STEPS, MOST_EPOCHS).overridden(epochs=epochs)
-        held = lessons.each(lambda part: part.to(self.device))
+        schedule = schedule.stretched(len(transfer.images), FEWEST_STEPS, MOST_EPOCHS).overridden(epochs=epochs)
+        held = transfer.each(lambda part: part.to(self.device))
 
         def on_rows(rows: Tensor, _: Tensor) -> Losses:
             return losses(held.each(lambda part: part[rows]), rows)
@@ -44,6 +44,6 @@ class Training:
         network.eval()
 
 
-def answer_loss(logits: Tensor, lessons: Lessons, smoothing: float = 0) -> Tensor:
-    answers = lessons.labels if lessons.scores is None else lessons.scores
+def answer_loss(logits: Tensor, transfer: TransferSet, smoothing: float = 0) -> Tensor:
+    answers = transfer.labels if transfer.scores is None else transfer.scores
     return F.cross_entropy(logits, answers, label_smoothing=smoothing)

@@ -1,0 +1,86 @@
+"""The results of a leak run, and what each figure in them can show."""
+
+import math
+from collections.abc import Iterable
+
+from heatproof.metrics.intervals import Interval
+from heatproof.results.record import Figures, Part, Results
+from heatproof.results.validity import Estimate
+
+STRONGEST = "joint"
+
+
+class LeakTested(Part):
+    """What was tested, and how."""
+
+    served: str
+    queries: int
+    evaluation_images: int
+    seeds: int
+
+
+class MethodFigures(Figures):
+    agreement: float
+    queries: int
+    seeds: int
+    curve: list[Figures]
+    """The agreement with and without maps, by `queries`."""
+    pretraining: list[Figures]
+    """The agreement by `epochs` of pretraining."""
+
+
+class Gain(Figures):
+    """The agreement with real maps, less that of the better control. All are None if no maps were used."""
+
+    method: str | None = None
+    gain: float | None = None
+    interval: Interval | tuple[None, None] = (None, None)
+    agreement: float | None = None
+    control: str | None = None
+    control_agreement: float | None = None
+    queries_saved: int | None = None
+
+
+class Served(Gain):
+    """One way of serving the maps: what it gives away, and what it is still good for."""
+
+    setting: str
+    queries: int
+    gain: float
+    reduction_interval: Interval
+    closeness: float
+    faithfulness: float | None
+
+
+class LeakResults(Results):
+    settings: LeakTested
+    methods: dict[str, MethodFigures]
+    leak: Gain
+    serving: list[Served]
+    """The raw map, then each setting."""
+    recommendation: str | None
+    pca: dict[str, list[list[float]]]
+
+    def estimate(self, path: str) -> Estimate:
+        """The figure at a path such as `leak.gain` or `methods.joint.agreement`."""
+        part, *names = path.split(".")
+        figures = self.leak if part == "leak" else self.methods[names[0]]
+        seeds = figures["seeds"] or self.settings.seeds
+        doubts = [f"The {check.name} check failed." for check in self.failed_checks]
+        if self.settings.seeds == 1:
+            doubts.append("One seed says nothing of how much copies vary. Use --seeds 3 or more.")
+        elif seeds == 1:
+            doubts.append(f"Only one method is repeated over the seeds. Give {names[0]} alone as --methods.")
+        if part == "leak" and self.leak.method not in (STRONGEST, None):
+            doubts.append(f"Add {STRONGEST} to --methods, since a weaker copy may understate the leak.")
+        interval = figures.intervals.get(names[-1])
+        if path == "leak.gain" and self.leak.interval[0] is not None:
+            interval = self.leak.interval
+        sizes = {"seeds": seeds, "evaluation images": self.settings.evaluation_images}
+        return Estimate(figures[names[-1]], interval, sizes, tuple(doubts))
+
+
+def figure_ranges(methods: Iterable[str]) -> dict[str, tuple[float, float]]:
+    """Where results.json will have a figure, the leak's first."""
+    shares = ["leak.agreement", "leak.control_agreement", *(f"methods.{name}.agreement" for name in methods)]
+    return {"leak.gain": (-1, 1), "leak.queries_saved": (0, math.inf)} | dict.fromkeys(shares, (0, 1))
