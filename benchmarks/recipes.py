@@ -33,7 +33,7 @@ def main(checkpoint, count="128", trials="0"):
     for name, goal in GOALS.items():
         chosen = {"step_size": goal.paper_step, "gamma": goal.paper_gamma}
         if int(trials) and name != "po":
-            chosen = search_attack(model, validation, name, int(trials), 0, recipe="paper")["chosen"]
+            chosen = search_attack(model, validation, name, int(trials), 0, recipe="paper").chosen
         theirs = hp.audit(model, test, goals=name, recipe="paper", **chosen).samples
         rows = [run[run["goal"] == name].set_index("row") for run in (theirs, ours)]
         figure = "forgeability" if goal.explanation == "match" else "vulnerability"

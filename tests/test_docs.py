@@ -9,7 +9,7 @@ import pytest
 
 import heatproof as hp
 from heatproof.data.pixels import save_png
-from heatproof.studies.jobs import expand
+from heatproof.studies.keys import expand
 from heatproof.studies.spec import read_study
 
 ROOT = Path(__file__).parents[1]

@@ -1,28 +1,22 @@
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from heatproof.cli import options as o
-
-if TYPE_CHECKING:
-    from heatproof.studies.spec import Study
+from heatproof.cli.options import Subject, with_settings
+from heatproof.settings.study import Study, StudySettings
 
 
-@o.with_subject
+@with_settings
 def study(
-    subject: o.Subject,
+    subject: Subject,
+    settings: StudySettings,
     source: Annotated[str, Argument(metavar="STUDY", help="A .toml file, or a preset from `heatproof names`.")],
-    scale: Annotated[str | None, Option(help="For a preset: smoke, small (the default) or full.")] = None,
     test_data: Annotated[str | None, Option(help="Needed unless --data is a standard set.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the jobs and estimate their time.")] = False,
     out: Annotated[Path | None, Option(help="The study's folder. By default runs/NAME. A rerun adds to it.")] = None,
-    ray: o.Ray = None,
-    workers: Annotated[int | None, Option(help="Local jobs at once. By default one per GPU, or per core.")] = None,
-    threads: Annotated[int, Option(help="CPU threads per job.")] = 1,
-    device: o.Device = "auto",
 ) -> None:
     """Run a set of experiments. The same command computes only what is missing or changed."""
     from heatproof.cli.terminal import conclude, progress_bar
@@ -32,29 +26,27 @@ def study(
     own = None
     if any(subject.files):
         subject.require_both()
-        own = {"model": subject.model or "example", "weights": subject.weights and str(subject.weights)}
-        own |= {"data": subject.data, "test_data": test_data} | subject.overrides()
-    scale = scale or ("small" if source in preset_names() else None)
+        own = {"model": subject.model or "example", "weights": subject.weights}
+        own |= {"data": subject.data or "example", "test_data": test_data} | subject.overrides()
+    scale = settings.scale or ("small" if source in preset_names() else None)
     spec = read_study(source, scale, own)
     out = out or Path("runs", "-".join(filter(None, (Path(spec.name).name, scale))))
     if dry_run:
-        return _list_jobs(spec, out, device, threads)
+        return _list_jobs(spec, out, settings.device or "auto", settings.threads)
     with progress_bar() as progress:
-        results = study(
-            spec, out, scale=scale, ray=ray, device=device, threads=threads, workers=workers, progress=progress
-        ).to_dict()
-    for failure in results["failures"]:
-        typer.echo(f"Failed: {failure['job']}: {failure['error']}", err=True)
+        results = study(spec, out, progress=progress, **settings.given() | {"scale": scale}).results
+    for failure in results.failures:
+        typer.echo(f"Failed: {failure.job}: {failure.error}", err=True)
     conclude(results, out)
-    if results["failures"]:
+    if results.failures:
         raise typer.Exit(2)
 
 
-def _list_jobs(spec: "Study", out: Path, device: str, threads: int) -> None:
+def _list_jobs(spec: Study, out: Path, device: str, threads: int) -> None:
     import torch
 
     from heatproof.studies.estimate import estimate_seconds
-    from heatproof.studies.jobs import expand
+    from heatproof.studies.keys import expand
     from heatproof.studies.store import JobStore
 
     jobs, store = list({job.key: job for job in expand(spec)}.values()), JobStore(out)

@@ -1,28 +1,17 @@
 """A study's rows as tables: mean and deviation over seeds, with the published figure."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from heatproof.report.tables import Cell, Table, label, number
-from heatproof.runs.csv import write_csv
-from heatproof.runtime.files import write_text
+from heatproof.results.study import StudyResults
 
+_SUBJECT = ["defense", "trained_goal", "trained_target"]
 PLACES = {
-    "audit": ["model", "goal", "defense", "trained_goal", "trained_target", "explainer", "target", "strategy"],
-    "leak": [
-        "model",
-        "defense",
-        "trained_goal",
-        "trained_target",
-        "extraction",
-        "method",
-        "served",
-        "queries",
-        "pretrain_epochs",
-    ],
+    "audit": ["model", "goal", *_SUBJECT, "explainer", "target", "strategy"],
+    "leak": ["model", *_SUBJECT, "extraction", "method", "served", "queries", "pretrain_epochs"],
 }
 _MAP_FIGURES = ["forgeability", "vulnerability", "fidelity", "deviation"]
 TABLES = {
@@ -37,12 +26,13 @@ TABLES = {
     ),
 }
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", "–": "--"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {mark: "\\" + mark for mark in "&%$#_{}"}
 
 
-def summary(results: dict[str, Any], name: str) -> pd.DataFrame:
+def summary(results: StudyResults, name: str) -> pd.DataFrame:
     """A row for each place in the study, named by what varies: means, deviations and published values."""
     kind, figures = TABLES[name]
-    rows = [row for row in results["rows"] if row["kind"] == kind]
+    rows = [row.model_dump() for row in results.rows if row.kind == kind]
     if not rows:
         return pd.DataFrame()
     places = [[row.get(key) for key in PLACES[kind]] for row in rows]
@@ -63,7 +53,7 @@ def summary(results: dict[str, Any], name: str) -> pd.DataFrame:
     return pd.DataFrame(columns).reset_index()
 
 
-def summary_table(results: dict[str, Any], name: str) -> Table:
+def summary_table(results: StudyResults, name: str) -> Table:
     frame = summary(results, name)
     figures = [figure for figure in TABLES[name][1] if figure in frame]
 
@@ -81,16 +71,6 @@ def summary_table(results: dict[str, Any], name: str) -> Table:
     return Table(["", *map(label, figures)], rows)
 
 
-def write_tables(results: dict[str, Any], folder: Path) -> None:
-    for name in TABLES:
-        if len(frame := summary(results, name)):
-            write_csv(frame, folder / f"{name}.csv")
-            write_text(folder / f"{name}.tex", _latex(summary_table(results, name)))
-        else:
-            for stale in folder.glob(f"{name}.*"):
-                stale.unlink()
-
-
 def _shown(key: str, value: Any) -> str:
     forms = {
         "trained_goal": "trained on {}",
@@ -101,10 +81,11 @@ def _shown(key: str, value: Any) -> str:
     return forms.get(key, "{}").format(value)
 
 
-def _latex(table: Table) -> str:
+def latex(table: Table) -> str:
     def line(texts: list[str]) -> str:
-        escaped = (re.sub(r"[\\~^±–&%$#_{}]", lambda m: _LATEX.get(m[0], "\\" + m[0]), text) for text in texts)
-        return " & ".join(escaped).replace(" · ", ", ") + r" \\"
+        escaped = " & ".join(text.translate(str.maketrans(_LATEX)) for text in texts).replace(" · ", ", ")
+        # The last row's \\ would take a leading [ or * as its own.
+        return re.sub(r"^(?=\s*[\[*])", "{}", escaped) + r" \\"
 
     body = [
         line([name, *(f"{c.text} ({c.interval})" if c.interval else c.text for c in cells)])

@@ -27,8 +27,17 @@ def on_loopback() -> Iterator[None]:
         yield
 
 
+def require_ray_device(device: str) -> None:
+    if device not in ("auto", "cpu", "cuda"):
+        raise InputError(
+            f"Ray hands out the GPUs itself, so --device must be cpu or cuda, not {device}. "
+            "To keep to some GPUs, set CUDA_VISIBLE_DEVICES before Ray starts."
+        )
+
+
 class Cluster:
     def __init__(self, address: str, device: str, threads: int) -> None:
+        require_ray_device(device)
         if find_spec("ray") is None:
             raise InputError("--ray needs the `ray` extra. Run: pip install ray")
         with on_loopback() if address == "local" else nullcontext():
@@ -41,6 +50,9 @@ class Cluster:
                 raise InputError(f"Could not reach Ray at {address}: {error}") from error
         self.ray, self.threads, resources = ray, threads, ray.cluster_resources()
         self.device = "cuda" if device == "cuda" or (device == "auto" and resources.get("GPU")) else "cpu"
+        if address == "local" and self.device == "cuda" and not resources.get("GPU"):  # its jobs would wait for ever
+            self.close()
+            raise InputError("Ray finds no GPU on this machine. Use --device cpu.")
         room = resources.get("GPU", 0) if self.device == "cuda" else resources.get("CPU", 0) // threads
         self.slots = 2 * max(8, int(room))  # more than fit, so that an autoscaler sees the demand
 

@@ -10,58 +10,64 @@ from typing import Any
 
 from filelock import FileLock
 
-from heatproof.arguments import checked
-from heatproof.errors import InputError, require_counts
-from heatproof.models.inputs import Device
-from heatproof.report.study import write_tables
-from heatproof.results.record import Record
+from heatproof.errors import InputError
+from heatproof.report.study import TABLES, latex, summary, summary_table
+from heatproof.runs.csv import write_csv
+from heatproof.runtime.files import write_text
+from heatproof.results.record import Part, Record, Verdict
+from heatproof.results.study import Failure, StudyResults
+from heatproof.settings.study import Study, StudySettings
 from heatproof.runs.folder import write_files
+from heatproof.runtime.cluster import require_ray_device
 from heatproof.runtime.progress import Progress, silent
-from heatproof.studies.cluster import RayExecutor
-from heatproof.studies.jobs import Job, expand
-from heatproof.studies.local import Executor, LocalExecutor
+from heatproof.studies.jobs import Job
+from heatproof.studies.keys import expand
+from heatproof.studies.executors import LocalExecutor, RayExecutor
 from heatproof.studies.rows import study_record
-from heatproof.studies.spec import Study, read_study
+from heatproof.studies.spec import read_study
 from heatproof.studies.store import JobStore
 
 
-@checked
 def study(
-    source: str | os.PathLike | Study,
-    out: str | os.PathLike,
-    *,
-    scale: str | None = None,
-    ray: str | None = None,
-    device: Device = "auto",
-    threads: int = 1,
-    workers: int | None = None,
-    progress: Progress = silent,
-) -> Record:
-    """Run a study file or a preset into the folder `out`, which may hold results from earlier runs."""
-    started = time.perf_counter()
-    require_counts(threads=threads, workers=workers)
-    device = str(device or "auto")
-    spec = source if isinstance(source, Study) else read_study(os.fspath(source), scale)
+    source: str | os.PathLike | Study, out: str | os.PathLike, *, progress: Progress = silent, **options: Any
+) -> Record[StudyResults]:
+    """Run a study file or a preset into `out`, which may hold earlier results. `options` are `StudySettings`."""
+    started, settings = time.perf_counter(), StudySettings.of(options)
+    if not isinstance(source, str | os.PathLike | Study) or not isinstance(out, str | os.PathLike):
+        raise InputError("A study must be a path or a preset's name, and its folder a path.")
+    ray, device, threads = settings.ray, settings.device or "auto", settings.threads
+    if ray:
+        require_ray_device(device)
+    spec = source if isinstance(source, Study) else read_study(os.fspath(source), settings.scale)
     jobs = expand(spec)
     store = _claim(Path(out).expanduser().resolve())
     missing = {job.key: job for job in jobs if not store.has(job.key)}
     failures: dict[str, str] = {}
     if missing:
-        with closing(RayExecutor(ray, device, threads) if ray else LocalExecutor(device, threads, workers)) as executor:
+        executor = RayExecutor(ray, device, threads) if ray else LocalExecutor(device, threads, settings.workers)
+        with closing(executor):
             failures = dict(_execute(dict(missing), executor, store, progress))
     finished = [job for job in jobs if job.key not in failures]
-    results: dict[str, Any] = {
-        "kind": "study",
-        "settings": _without_folders(spec.model_dump()) | {"scale": scale},
-        "failures": [{"job": str(missing[key]), "error": error} for key, error in failures.items()],
-        "verdict": {"headline": f"{spec.name}: {len(finished)} of {len(jobs)} jobs finished."},
-        "run": {"seconds": time.perf_counter() - started, "jobs_run": len(missing) - len(failures)},
-    }
-    record = study_record(finished, store, results)
+    record = study_record(finished, store)
+    results, jobs_run = record.results, len(missing) - len(failures)
+    results.settings = Part(**_without_folders(spec.model_dump(mode="json")) | {"scale": settings.scale})
+    results.failures = [Failure(job=str(missing[key]), error=error) for key, error in failures.items()]
+    results.verdict = Verdict(headline=f"{spec.name}: {len(finished)} of {len(jobs)} jobs finished.")
+    results.run = results.run.model_copy(update={"seconds": time.perf_counter() - started, "jobs_run": jobs_run})
     with FileLock(store.root / "locks" / "report"):
         write_files(record, store.root)
-        write_tables(record.to_dict(), store.root / "tables")
+        _write_tables(results, store.root / "tables")
     return record
+
+
+def _write_tables(results: StudyResults, folder: Path) -> None:
+    for name in TABLES:
+        if len(frame := summary(results, name)):
+            write_csv(frame, folder / f"{name}.csv")
+            write_text(folder / f"{name}.tex", latex(summary_table(results, name)))
+        else:
+            for stale in folder.glob(f"{name}.*"):
+                stale.unlink()
 
 
 def _claim(out: Path) -> JobStore:
@@ -72,16 +78,16 @@ def _claim(out: Path) -> JobStore:
 
 
 def _execute(
-    waiting: dict[str, Job], executor: Executor, store: JobStore, progress: Progress
+    waiting: dict[str, Job], executor: LocalExecutor | RayExecutor, store: JobStore, progress: Progress
 ) -> Iterator[tuple[str, str]]:
     """Yield the key and the cause of each job that fails."""
     running: dict[Future, Job] = {}
     failed: set[str] = set()
     total = len(waiting)
     while waiting or running:
+        unfinished = waiting.keys() | {each.key for each in running.values()}
         for job in list(waiting.values()):
             needed = {each.key for each in job.needs.values()}
-            unfinished = waiting.keys() | {each.key for each in running.values()}
             if needed & failed:
                 failed.add(waiting.pop(job.key).key)
                 yield job.key, "Skipped, because a job that it needs failed."

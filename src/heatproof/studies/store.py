@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
@@ -25,12 +24,9 @@ class JobStore:
     def has(self, key: str) -> bool:
         try:
             listed = json.loads((self.folder(key) / MANIFEST).read_bytes())
-            return all(_digest(self.folder(key) / name) == digest for name, digest in listed.items())
+            return all(file_digest(self.folder(key) / name) == digest for name, digest in listed.items())
         except (OSError, ValueError):
             return False
-
-    def results(self, key: str) -> dict[str, Any]:
-        return json.loads((self.folder(key) / "results.json").read_bytes())
 
     def ensure(self, key: str, compute: Callable[[Path, Path], None]) -> None:
         """Call `compute(folder for its files, folder for checkpoints)`, unless another process has, or is about to."""
@@ -44,7 +40,7 @@ class JobStore:
             staging.mkdir(parents=True)
             try:
                 compute(staging, work)
-                write_text(staging / MANIFEST, json.dumps({path.name: _digest(path) for path in staging.iterdir()}))
+                write_text(staging / MANIFEST, json.dumps({path.name: file_digest(path) for path in staging.iterdir()}))
                 shutil.rmtree(self.folder(key), ignore_errors=True)
                 self.folder(key).parent.mkdir(exist_ok=True)
                 staging.rename(self.folder(key))
@@ -53,6 +49,6 @@ class JobStore:
             shutil.rmtree(work)
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

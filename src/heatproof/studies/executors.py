@@ -1,4 +1,4 @@
-"""Jobs in processes of this machine: one for each GPU, or for each group of cores."""
+"""Where jobs run: on Ray, or in one process for each of this machine's GPUs or groups of cores."""
 
 import multiprocessing
 import os
@@ -6,22 +6,19 @@ import signal
 import threading
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Protocol
 
 import torch
 
+from heatproof.runtime.cluster import Cluster
 from heatproof.runtime.devices import pick_device
 from heatproof.studies.jobs import Job
 from heatproof.studies.store import JobStore
 from heatproof.studies.work import run_job
 
 
-class Executor(Protocol):
-    slots: int
-
-    def submit(self, job: Job, store: JobStore) -> Future: ...
-
-    def close(self) -> None: ...
+class RayExecutor(Cluster):
+    def submit(self, job: Job, store: JobStore) -> Future:
+        return self.call(run_job, job, store).future()
 
 
 class LocalExecutor:
@@ -41,13 +38,18 @@ class LocalExecutor:
     def submit(self, job: Job, store: JobStore) -> Future:
         slot = next(slot for slot in range(self.slots) if slot not in self._latest or self._latest[slot].done())
         if slot not in self._latest or isinstance(self._latest[slot].exception(), BrokenProcessPool):
-            self._pools[slot] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent)
+            self._pools[slot] = worker()
         self._latest[slot] = self._pools[slot].submit(run_job, job, store, self._devices[slot], self._threads)
         return self._latest[slot]
 
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
+
+
+def worker() -> ProcessPoolExecutor:
+    """A fresh process, which starts with its first task."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent)
 
 
 def _end_with_parent() -> None:
