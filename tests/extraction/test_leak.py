@@ -1,3 +1,5 @@
+import shutil
+import sqlite3
 from functools import partial
 from pathlib import Path
 
@@ -8,15 +10,21 @@ from helpers import failed_checks, results, wait_for, without_run
 
 import heatproof as hp
 from heatproof import serving
-from heatproof.extraction.analysis import difference, queries_saved
 from heatproof.extraction.countermeasures import SCORE_EPS, poisoned
+from heatproof.extraction.experiment import set_up
 from heatproof.extraction.joint import Trust
 from heatproof.extraction.methods import METHODS
-from heatproof.extraction.oracle import BudgetSpent, Oracle, Policy
-from heatproof.extraction.trials import Outcome
+from heatproof.extraction.summary import agreement_interval, gain_interval, queries_saved
 from heatproof.extraction.verdict import recommend
-from heatproof.extraction.victim import Answers
+from heatproof.results.gate import closing_reasons, parse_conditions
+from heatproof.results.leak import Served, figure_ranges
+from heatproof.results.record import Check
+from heatproof.runtime.plugins import import_object
+from heatproof.settings.leak import LeakSettings
+from heatproof.systems.answers import PROBES
+from heatproof.systems.service import BudgetSpent
 
+STORED = Path(__file__).parent / "stored"
 QUICK = {"epochs": 1, "seeds": 1, "serve": [], "budgets": []}
 
 
@@ -32,15 +40,15 @@ class Service:
         return self.spoil(*reply) if self.spoil and self.asked > self.after else reply
 
 
-def test_the_oracle_counts_refuses_and_serves_only_what_it_should(images):
-    oracle = Oracle(lambda x: Answers(torch.zeros(len(x)), torch.ones(len(x), 2), x[:, 0]), Policy(), budget=10)
-    answers = oracle.ask(images)
-    assert (answers.scores, answers.maps, oracle.spent) == (None, None, 6)
+def test_the_adversary_is_served_only_what_it_should_be_and_within_its_budget(example, images):
+    adversary = set_up(Service(), example[0][:20], None, LeakSettings(explainer=None), None).adversary(10, None)
+    bought = adversary.ask(images)
+    assert (bought.scores, bought.maps, adversary.budget.spent) == (None, None, 6)
     with pytest.raises(BudgetSpent):
-        oracle.ask(images)
-    assert oracle.spent == 6
+        adversary.ask(images)
 
 
+@pytest.mark.slow
 def test_every_method_learns_within_its_budget(model, example):
     found = hp.leak(
         model, example[0][:420], 320, list(METHODS), **QUICK | {"epochs": 10, "pretrain_epochs": [1]}
@@ -54,12 +62,14 @@ def test_every_method_learns_within_its_budget(model, example):
     assert found["leak"]["gain"] == pytest.approx(joint["agreement"] - control)
 
 
+@pytest.mark.slow
 def test_methods_share_answers(example):
     service = Service()
     hp.leak(service, example[0][:100], 80, "baseline,milli,joint", **QUICK)
     assert service.asked == 100
 
 
+@pytest.mark.slow
 def test_noise_for_maps_shows_no_leak(example):
     service = Service(lambda scores, maps: (scores.argmax(1), torch.rand_like(maps)))
     found = hp.leak(service, example[0][:400], 200, **QUICK | {"epochs": 6, "seeds": 2}).to_dict()
@@ -78,6 +88,7 @@ def test_only_maps_that_can_be_predicted_are_trusted():
 
 
 @pytest.mark.parametrize("builder", ["rise", "lime"])
+@pytest.mark.slow
 def test_maps_built_from_scores_are_charged_to_the_budget(example, builder):
     service = Service(lambda scores, maps: scores)
     found = hp.leak(service, example[0][:50], 200, build_maps=builder, poison_scores=True, **QUICK).to_dict()
@@ -96,14 +107,16 @@ def test_maps_built_from_scores_are_charged_to_the_budget(example, builder):
         (lambda scores, maps: 1 / 0, "ZeroDivisionError"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_answer_is_named_and_paid_answers_are_kept(example, spoil, cause):
     with pytest.raises(hp.InputError, match=f"{cause}.*kept in answers"):
         hp.leak(Service(spoil, after=64), example[0][:100], 80, answers="answers", **QUICK)
     mended = Service()
     hp.leak(mended, example[0][:100], 80, answers="answers", **QUICK)
-    assert mended.asked == 100 - 64
+    assert mended.asked == 100 - 64 + PROBES
 
 
+@pytest.mark.slow
 def test_two_services_never_share_answers(example):
     asked = []
 
@@ -113,9 +126,10 @@ def test_two_services_never_share_answers(example):
 
     for address in ("a", "b", "a"):
         hp.leak(partial(call, address), example[0][:30], answers="answers", **QUICK)
-    assert asked == ["a"] * 30 + ["b"] * 30
+    assert asked == ["a"] * 30 + ["b"] * 30 + ["a"] * PROBES
 
 
+@pytest.mark.slow
 def test_an_empty_measurement_is_inconclusive_and_overwriting_keeps_its_answers(cli):
     Path("v.py").write_text("def constant(x):\n    return x[:, 0, 0, 0].long() * 0, x[:, 0] * 0\n")
     arguments = "leak", "--victim", "v.py:constant", "--data", "example", "--limit", 30, "--epochs", 1, "--out", "l"
@@ -123,7 +137,7 @@ def test_an_empty_measurement_is_inconclusive_and_overwriting_keeps_its_answers(
     assert failed_checks(results("l")).keys() == {"victim", "copy", "blank-maps"}
     assert results("l")["verdict"]["level"] == "inconclusive"
     assert cli(*arguments, "--serve", "none", "--overwrite")[0] == 0
-    assert results("l")["run"]["new_queries"] == 0
+    assert results("l")["run"]["new_queries"] == PROBES
 
 
 def test_overlap_and_too_large_a_budget_are_refused_before_any_query(example):
@@ -137,6 +151,7 @@ def test_overlap_and_too_large_a_budget_are_refused_before_any_query(example):
     assert service.asked == 0
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_the_gate_works(cli, spawn):
     arguments = "leak", "--limit", 160, "--epochs", 12, "--seeds", 2, "--serve", "fgsm,apgd", "--out"
     process, store = spawn(*arguments, "killed"), Path("killed.partial/resume/answers.sqlite")
@@ -151,11 +166,80 @@ def test_a_killed_run_resumes_and_the_gate_works(cli, spawn):
 
 def test_the_interval_widens_with_disagreement_between_seeds():
     def interval(*shares):
-        outcomes = {share: Outcome(None, np.arange(1000) < 1000 * share, None, 0) for share in (0.5, *shares)}
-        return difference(outcomes, list(shares), [0.5] * len(shares))[1]
+        return gain_interval(np.arange(1000) < 1000 * np.array(shares)[:, None], np.arange(1000) < 500)
 
     assert 0 < interval(0.55, 0.55, 0.55)[0] < 0.05
     assert interval(0.5, 0.55, 0.6)[0] < 0
+
+
+def test_intervals_stay_inside_their_range_and_agreements_have_them():
+    agrees = np.array([[True] * 4, [True, True, True, False]])
+    assert gain_interval(agrees, ~agrees) == (-1, 1)
+    assert agreement_interval(agrees) == (0, 1)
+    assert agreement_interval(np.tile(np.arange(100) < 80, (3, 1))) == pytest.approx((0.711, 0.867), abs=1e-3)
+
+
+def closed(condition, gain=0.0, interval=(-0.01, 0.01), seeds=3, method="joint", checks=()):
+    found = hp.open_run(Path(__file__).parents[1] / "format-1" / "leak").results
+    found.leak.gain, found.leak.interval, found.leak.method, found.checks = gain, interval, method, list(checks)
+    found.settings.seeds, found.settings.evaluation_images = seeds, 100
+    return " ".join(closing_reasons(parse_conditions([condition], figure_ranges(["joint"])), found))
+
+
+def test_the_gate_opens_only_on_a_valid_run_whose_whole_interval_is_safe():
+    assert closed("gain>0.02") == ""
+    assert "About 281 seeds and 9,345 evaluation images" in closed("gain>0.02", 0.011, (-0.076, 0.098))
+    assert "Use --seeds 3" in closed("gain>0.02", seeds=1)
+    assert "copy check failed" in closed("gain>0.02", checks=[Check(name="copy", passed=False, message="")])
+    assert "Add joint" in closed("gain>0.02", method="set")
+    assert "undefined" in closed("gain>0.02", None, (None, None), method=None)
+
+
+@pytest.mark.slow
+def test_a_gate_on_agreement_can_open_without_maps(cli):
+    arguments = "leak", "--limit", 100, "--epochs", 8, "--explainer", "none", "--methods", "baseline", "--out", "l"
+    assert cli(*arguments, "--budgets", "none", "--fail-if", "methods.baseline.agreement<0.01")[0] == 0
+    figures = results("l")["methods"]["baseline"]
+    assert figures["intervals"]["agreement"][0] < figures["agreement"] < figures["intervals"]["agreement"][1]
+    assert results("l")["leak"]["gain"] is None
+
+
+@pytest.mark.parametrize("option", ["--seeds", "--epochs", "--map-queries", "--pretrain-epochs", "--queries"])
+def test_a_billion_is_refused(cli, option):
+    status, printed = cli("leak", "--limit", 20, option, 10**9)
+    assert (status, option in printed) == (2, True)
+
+
+def test_a_full_disk_gives_one_message(cli, monkeypatch):
+    def small(*arguments, connect=sqlite3.connect, **options):
+        database = connect(*arguments, **options)
+        database.execute("pragma max_page_count = 4")
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", small)
+    status, printed = cli("leak", "--limit", 30, "--out", "l")
+    assert (status, printed.count("Error"), "disk is full" in printed) == (2, 1, True)
+
+
+@pytest.mark.slow
+def test_two_explainers_of_one_name_do_not_share_answers(model, example):
+    def served(sign):
+        def explain(model, images, classes):
+            return sign * images[:, 0]
+
+        return hp.leak(model, example[0][:30], explainer=explain, answers="answers", **QUICK).pictures["victim.maps"]
+
+    first, second, again = served(1), served(-1), served(1)
+    assert np.abs(first.astype(int) + second - 255).max() <= 2
+    assert np.array_equal(first, again)
+
+
+@pytest.mark.slow
+def test_answers_that_release_0_3_1_stored_are_reused(example):
+    shutil.copytree(STORED, "answers")
+    serve = import_object("answers/victim.py:serve")
+    found = hp.leak(serve, example[0][:30], answers="answers", **QUICK).to_dict()
+    assert found["run"]["new_queries"] == PROBES
 
 
 def test_queries_saved_are_read_off_the_curve():
@@ -171,7 +255,8 @@ def test_the_recommendation_leaks_least_among_the_useful():
         ("c", 0.01, 0.8, 0.1),
         ("d", 0.04, 1, 0.3),
     ]
-    assert recommend([dict(zip(("setting", "gain", "closeness", "faithfulness"), row)) for row in rows]) == "a"
+    names = "setting", "gain", "closeness", "faithfulness"
+    assert recommend([Served.model_construct(**dict(zip(names, row))) for row in rows]) == "a"
 
 
 def test_serving_settings():

@@ -2,8 +2,12 @@ import errno
 import json
 import os
 import random
+import shutil
+import sys
 import time
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -11,14 +15,19 @@ import torch
 from helpers import results, wait_for, without_run
 
 import heatproof as hp
+from heatproof.report.study import latex
+from heatproof.report.tables import Cell, Table
+from heatproof.results.record import Figures
+from heatproof.runtime import cluster as clusters
+from heatproof.runtime.cluster import on_loopback
 from heatproof.studies import work
 from heatproof.studies.calibration import fleiss_kappa
-from heatproof.studies.cluster import on_loopback
-from heatproof.studies.jobs import expand
+from heatproof.studies.keys import expand
 from heatproof.studies.searches import attack_weights, best_by_weights
 from heatproof.studies.spec import preset_names, read_study
 from heatproof.studies.store import JobStore
 
+STORED = Path(__file__).parent / "stored"
 STUDY = """
 seeds = [0, 1]
 audit = { goals = ["po", "dual-targeted"], images = 6, steps = 2 }
@@ -43,6 +52,7 @@ def undisturbed(tmp_path_factory):
     return without_run(hp.study(folder / "s.toml", folder / "out").to_dict())
 
 
+@pytest.mark.slow
 def test_rows_have_every_seed(undisturbed):
     rows = [row for row in undisturbed["rows"] if (row["defense"], row["goal"]) == ("x-trades", "dual-targeted")]
     assert [row["seed"] for row in rows] == [0, 1]
@@ -50,6 +60,7 @@ def test_rows_have_every_seed(undisturbed):
     assert rows[0]["fidelity"] > 0
 
 
+@pytest.mark.slow
 def test_cifar10_rows_have_the_published_figure(example):
     for split, rows in (("train", slice(4)), ("test", slice(4, 8))):
         np.savez(f"cifar10-{split}.npz", images=example[0][rows], labels=example[1][rows])
@@ -70,10 +81,22 @@ def test_every_preset_expands(preset, scale):
     ("text", "cause"),
     [
         ("seed = [1]", "Did you mean 'seeds'"),
-        ("[audit]\ngaols = []", "at audit: Unknown key 'gaols'. Did you mean 'goals'"),
+        ("[audit]\ngaols = []", "at audit: Unknown option 'gaols'. Did you mean 'goals'"),
         ("[audit]\ngoals = ['pp-targetted']", "Did you mean 'pp-targeted'"),
         ("[defenses.trade]", "Did you mean 'trades'"),
-        ("[audit]\neps = 8", "audit.eps"),
+        ("[audit]\neps = 8", "Did you mean 8/255"),
+        ("", "is empty"),
+        ("# to do", "is empty"),
+        ("audit.goals = []", "nothing to do"),
+        ("scales = 3", "must hold tables"),
+        ("[audit]\nexplainers = [3]", "at audit.explainers: Expected a name"),
+        ("extraction.a.repeats = 1000000000", "extraction.a.repeats"),
+        pytest.param(f"seeds = {list(range(1001))}", "at most 1000", id="seeds"),
+        pytest.param(
+            f"seeds = {list(range(1000))}" + "".join(f"\n[models.m{n}]" for n in range(1000)),
+            "limit of 10,000 jobs",
+            id="jobs",
+        ),
         ("[audit]\nsearch_trials = 3", "nothing to tune"),
         ("[models.a]\nweights = 'absent.pt'", "absent.pt does not exist"),
         ("[audit", "not valid TOML"),
@@ -86,6 +109,7 @@ def test_a_typo_is_named_before_any_work(cli, text, cause):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_dry_run_lists_jobs_and_writes_nothing(cli):
     status, printed = cli("study", write_study(), "--dry-run", "--out", "out")
     assert status == 0
@@ -105,6 +129,81 @@ def test_keys_follow_contents_not_paths(model):
     assert keys("a.safetensors") != keys("b.safetensors")
 
 
+def test_the_commands_options_reach_the_jobs():
+    text = """
+    models.a = { model = "resnet20", train = "auto", train_lr = 0.1 }
+    audit = { goals = ["po"], norm = "l2", eps = 2 }
+    defenses.trades = { lambdas = { prediction = 3 } }
+    extraction.a = { eval_images = 50 }
+    """
+    jobs = {job.kind: job for job in expand(read_study(write_study(text)))}
+    assert (jobs["audit"].options["norm"], jobs["leak"].options["eval_images"]) == ("l2", 50)
+    assert jobs["harden"].options == {"defense": "trades", "lambdas": {"prediction": 3}, "limit": None}
+    assert expand(read_study(write_study(text.replace("0.1", "0.2"))))[0].key != jobs["train"].key
+
+
+@pytest.mark.slow
+def test_keys_follow_a_file_that_the_model_imports(monkeypatch):
+    def key(slope):
+        Path("part.py").write_text(f"from torch import nn\nactivation = nn.LeakyReLU({slope})")
+        return expand(read_study(write_study("models.a.model = 'net.py:build'")))[0].key
+
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    Path("net.py").write_text(
+        "from torch import nn\nfrom part import activation\n"
+        "def build():\n    return nn.Sequential(nn.Conv2d(1, 10, 3), activation, nn.AdaptiveAvgPool2d(1), nn.Flatten())"
+    )
+    assert key(0.1) == key("0.1  # the same") != key(0.2)
+
+
+def test_jobs_keep_the_keys_of_release_0_3_1_except_audits():
+    keys = {str(job): job.key for job in expand(read_study(str(STORED / "keys.toml"))) if job.kind != "audit"}
+    assert keys == json.loads((STORED / "keys.json").read_text())
+
+
+@pytest.mark.slow
+def test_a_folder_of_release_0_3_1_opens_and_only_its_audit_is_run_again():
+    shutil.copytree(STORED / "study", "out")
+    Path("out/locks").mkdir()
+    before = hp.open_run("out").to_dict()
+    assert before == results("out")
+    after = hp.study(STORED / "small.toml", "out").to_dict()
+    assert after["run"]["jobs_run"] == 1
+    assert [after["rows"][-1][key] for key in ("job", "gain")] == [before["rows"][-1][key] for key in ("job", "gain")]
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "mps"])
+def test_ray_refuses_a_device_that_it_cannot_hand_out(cli, monkeypatch, device):
+    monkeypatch.setitem(sys.modules, "ray", ray := MagicMock(__spec__=ModuleSpec("ray", None)))
+    for command in (("study", write_study()), ("audit",)):
+        status, printed = cli(*command, "--ray", "local", "--device", device, "--out", "out")
+        assert (status, "must be cpu or cuda" in printed) == (2, True)
+    assert not ray.init.called
+    assert not Path("out").exists()
+
+
+def test_ray_asks_for_a_gpu_and_refuses_to_wait_for_none(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", ray := MagicMock(__spec__=ModuleSpec("ray", None)))
+    monkeypatch.setattr(clusters, "on_loopback", MagicMock())
+    ray.cluster_resources.return_value = {"CPU": 2, "GPU": 1}
+    clusters.Cluster("local", "cuda", 1).call(print)
+    assert ray.remote().options.call_args.kwargs["num_gpus"] == 1
+    ray.cluster_resources.return_value = {"CPU": 2}
+    with pytest.raises(hp.InputError, match="no GPU"):
+        clusters.Cluster("local", "cuda", 1)
+
+
+def test_latex_row_names_stay_text():
+    rows = [(name, [Cell("1")]) for name in ("[a]", "*b", "<c|d>", "e_f")]
+    assert latex(Table(["", "x"], rows)).splitlines()[3:7] == [
+        r"{}[a] & 1 \\",
+        r"{}*b & 1 \\",
+        r"\textless{}c\textbar{}d\textgreater{} & 1 \\",
+        r"e\_f & 1 \\",
+    ]
+
+
+@pytest.mark.slow
 def test_ten_kills_then_damage_then_two_drivers_change_nothing(undisturbed, spawn):
     arguments, draw, seen = ("study", write_study(), "--out", "out"), random.Random(0), {}
     for _ in range(10):
@@ -133,6 +232,7 @@ def test_ten_kills_then_damage_then_two_drivers_change_nothing(undisturbed, spaw
     assert r"$\pm$" in Path("out/tables/audits.tex").read_text()
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_only_the_job_that_met_it(monkeypatch):
     first, second = expand(read_study(write_study("seeds = [0, 1]\naudit = { goals = ['po'], images = 2 }")))
     store, threads = JobStore(Path("out")), torch.get_num_threads()
@@ -170,6 +270,7 @@ dies_once = replace(DEFENSES["pgd-at"], loss=dying_loss)
 """
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_reported_and_searches_and_leaks_go_on(cli):
     Path("mine.py").write_text(OWN_CODE)
     text = """
@@ -191,6 +292,7 @@ def test_a_failed_job_is_reported_and_searches_and_leaks_go_on(cli):
     }
 
 
+@pytest.mark.slow
 def test_two_ray_nodes_give_the_local_results_though_a_worker_dies(undisturbed, cli):
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 * 2**20}
     with on_loopback():
@@ -218,7 +320,7 @@ def test_two_ray_nodes_give_the_local_results_though_a_worker_dies(undisturbed, 
 
 def test_a_search_weighs_normalised_figures():
     trials = [(0.0, 0.10), (0.1, 0.01), (0.9, 0.0)]
-    measured = [{"robust_accuracy": accuracy, "forgeability": distance} for accuracy, distance in trials]
+    measured = [Figures(robust_accuracy=accuracy, forgeability=distance) for accuracy, distance in trials]
     assert best_by_weights(measured, attack_weights("dual-targeted")) == 1
 
 
@@ -227,6 +329,7 @@ def test_fleiss_kappa_of_a_worked_case():
     assert fleiss_kappa(np.array([[1, 1, 1], [0, 0, 0], [1, 1, 0], [1, 0, 0]])) == pytest.approx(1 / 3)
 
 
+@pytest.mark.slow
 def test_calibrate_recovers_the_threshold_that_made_the_labels(cli):
     assert cli("calibrate", "--target", "left-half", "--limit", 12, "--out", "c")[0] == 0
     distances = json.loads(Path("c/distances.json").read_text())

@@ -67,7 +67,9 @@ class Adversary:
 
     def buy(self, count: int) -> TransferSet:
         """Ask about the first images of the pool."""
-        return TransferSet.joined(*(self.ask(images) for _, images in self.pool.subset(slice(count)).batches(QUERY_BATCH)))
+        return TransferSet.joined(
+            *(self.ask(images) for _, images in self.pool.subset(slice(count)).batches(QUERY_BATCH))
+        )
 
     def ask(self, images: Tensor) -> TransferSet:
         answers = self._with_built_maps(images) if self.settings.build_maps else self._query(images)

@@ -43,7 +43,10 @@ def joint(transfer: TransferSet, trainer: Trainer) -> Substitute:
     The class activation map must correlate with the served one, and must name the class wherever that is hot.
     A second head paints the served map too, for maps that are unlike a class activation map.
     """
-    network, painter = Substitute(deep_encoder(transfer.images), DEEP_WIDTH, trainer.classes), nn.Conv2d(DEEP_WIDTH, 1, 1)
+    network, painter = (
+        Substitute(deep_encoder(transfer.images), DEEP_WIDTH, trainer.classes),
+        nn.Conv2d(DEEP_WIDTH, 1, 1),
+    )
     channels, mirror = transfer.images.shape[1], may_mirror(transfer.images)
     trust_in_map, trust_in_painting = Trust(trainer.device), Trust(trainer.device)
 

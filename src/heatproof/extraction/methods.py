@@ -39,7 +39,9 @@ def baseline(transfer: TransferSet, trainer: Trainer) -> Substitute:
 
 def single_encoder(transfer: TransferSet, trainer: Trainer) -> Substitute:
     """SET: start from an encoder that has learnt to predict the maps."""
-    return _fitted_to_answers(classifier_on([_map_encoder(transfer, trainer)], WIDTH, trainer.classes), transfer, trainer)
+    return _fitted_to_answers(
+        classifier_on([_map_encoder(transfer, trainer)], WIDTH, trainer.classes), transfer, trainer
+    )
 
 
 def double_encoder(transfer: TransferSet, trainer: Trainer) -> Substitute:
@@ -82,7 +84,9 @@ def jacobian_queries(adversary: Adversary, trainer: Trainer) -> TransferSet:
     transfer = adversary.buy(max(2, adversary.affordable >> PRADA_DOUBLINGS))
     while (left := adversary.affordable - len(transfer.images)) > 0:
         network = baseline(transfer, replace(trainer, classes=max(trainer.classes, int(transfer.labels.max()) + 1)))
-        batches = zip(transfer.images[:left].to(trainer.device).split(128), transfer.labels[:left].to(trainer.device).split(128))
+        batches = zip(
+            transfer.images[:left].to(trainer.device).split(128), transfer.labels[:left].to(trainer.device).split(128)
+        )
         steps = [input_gradient(network, images, labels, False)[1].sign().cpu() for images, labels in batches]
         transfer = transfer.joined(
             adversary.ask_about_own((transfer.images[:left] + PRADA_STEP * torch.cat(steps)).clamp(0, 1))

@@ -72,9 +72,14 @@ class Summary:
         )
         results.verdict = verdict(results)
         firsts = {name: self.found[design.repeats(name, design.queries)[0]] for name in design.methods}
-        names, labels = [test_set.name(row) for row in range(len(test_set))], self.experiment.labelled_test_set[1].numpy()
+        names, labels = (
+            [test_set.name(row) for row in range(len(test_set))],
+            self.experiment.labelled_test_set[1].numpy(),
+        )
         columns = ["image", "method", "victim", "substitute", "agrees"]
-        tables = [dict(zip(columns, (names, name, labels, each.predictions, each.agrees))) for name, each in firsts.items()]
+        tables = [
+            dict(zip(columns, (names, name, labels, each.predictions, each.agrees))) for name, each in firsts.items()
+        ]
         samples = pd.concat(map(pd.DataFrame, tables), ignore_index=True)
         return Record(results, samples, self._pictures(firsts[design.lead or design.methods[-1]]))
 
@@ -91,7 +96,9 @@ class Summary:
     def _method(self, method: str) -> MethodFigures:
         design = self.design
         curve = [self._agreements(method, queries) for queries in design.budgets]
-        swept = [{"epochs": t.pretrain_epochs, "agreement": float(self._agrees([t]).mean())} for t in design.sweep(method)]
+        swept = [
+            {"epochs": t.pretrain_epochs, "agreement": float(self._agrees([t]).mean())} for t in design.sweep(method)
+        ]
         trials = design.repeats(method, design.queries)
         own = {"queries": self.found[trials[0]].queries, "seeds": len(trials), "curve": curve, "pretraining": swept}
         return MethodFigures.model_validate(dict(curve[-1]) | own)
@@ -116,7 +123,10 @@ class Summary:
         leak = self._gain(self.design.queries)
         if len(curve) > 1:
             low, high = (queries_saved(curve, leak["agreement"] - gain) for gain in leak["interval"])
-            leak.queries_saved, leak.intervals["queries_saved"] = queries_saved(curve, leak["control_agreement"]), (low, high)
+            leak.queries_saved, leak.intervals["queries_saved"] = (
+                queries_saved(curve, leak["control_agreement"]),
+                (low, high),
+            )
         return leak
 
     def _served(self, setting: str | None) -> Served:

@@ -61,7 +61,9 @@ class Design:
         can_serve = self.lead and settings.serves_maps
         if settings.serve and not can_serve:
             raise InputError("Serving settings can be compared only with served maps and a method that uses them.")
-        self.served = list(dict.fromkeys(DEFAULT_SETTINGS if settings.serve is None and can_serve else settings.serve or ()))
+        self.served = list(
+            dict.fromkeys(DEFAULT_SETTINGS if settings.serve is None and can_serve else settings.serve or ())
+        )
         self.serving_budget = self.budgets[0] if self.served else self.queries
         """Settings are compared at the smallest budget, where maps give most and training costs least."""
         for setting in self.served:
@@ -87,7 +89,9 @@ class Design:
         return main + served + [trial for method in self.methods for trial in self.sweep(method)]
 
 
-def run_trials(experiment: Experiment, trials: list[Trial], store: Store, progress: Progress) -> dict[Trial, TrialResult]:
+def run_trials(
+    experiment: Experiment, trials: list[Trial], store: Store, progress: Progress
+) -> dict[Trial, TrialResult]:
     progress("asking the victim", 0)
     settings, scores = experiment.settings, experiment.first_answers.scores
     images, labels = experiment.labelled_test_set
@@ -110,7 +114,10 @@ def run_trials(experiment: Experiment, trials: list[Trial], store: Store, progre
             transfer = replace(transfer, maps=None)
         elif trial.maps == "shuffled":
             transfer = transfer.shuffled(trial.seed)
-        count, pretraining = max(classes, int(transfer.labels.max()) + 1), trial.pretrain_epochs or first.pretrain_epochs
+        count, pretraining = (
+            max(classes, int(transfer.labels.max()) + 1),
+            trial.pretrain_epochs or first.pretrain_epochs,
+        )
         trainer = replace(first, classes=count, seed=trial.seed, pretrain_epochs=pretraining)
         used = count, trainer.device.type, trial.seed, trainer.epochs, method.name in PRETRAINED and pretraining
         described = repr((used, explainer if method.name == "milli" else "")).encode()

@@ -47,7 +47,9 @@ def verdict(results: LeakResults) -> Verdict:
         happened += f" That is worth about {leak.queries_saved:,} of the queries." if leak.queries_saved else ""
         return saying("leak", "The maps help to copy the model.", happened, _serving_advice(results))
     if results.failed_checks:
-        return saying("inconclusive", "This run cannot tell whether the maps leak.", happened, "Mend the failed checks.")
+        return saying(
+            "inconclusive", "This run cannot tell whether the maps leak.", happened, "Mend the failed checks."
+        )
     advice = (
         "This does not prove that there is none: a better adversary may gain what this one did not. "
         "More seeds and evaluation images narrow the interval. The answers alone "

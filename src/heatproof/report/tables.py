@@ -82,5 +82,8 @@ def method_table(results: LeakResults) -> Table:
 
 
 def serving_table(results: LeakResults) -> Table:
-    rows = {row.setting: Figures(**dict(row) | {"intervals": row.intervals | {"gain": row.interval}}) for row in results.serving}
+    rows = {
+        row.setting: Figures(**dict(row) | {"intervals": row.intervals | {"gain": row.interval}})
+        for row in results.serving
+    }
     return figure_table("Served", rows, ["gain", "agreement", "closeness", "faithfulness"])

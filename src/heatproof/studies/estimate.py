@@ -9,16 +9,16 @@ from heatproof.data.sources import STANDARD_SETS, open_data
 from heatproof.defenses.table import get_defense
 from heatproof.extraction.joint import JOINT_SCHEDULE
 from heatproof.extraction.trainer import PAPER_SCHEDULE
+from heatproof.models.classifier import Classifier
 from heatproof.models.loading import load
 from heatproof.models.zoo import build
 from heatproof.runtime.devices import pick_device
+from heatproof.runtime.randomness import seeded
 from heatproof.runtime.state import isolated
-from heatproof.speedups.copies import frozen_copy
-from heatproof.studies.jobs import Job
 from heatproof.settings.study import ModelTable
 from heatproof.settings.subject import LoadSettings
-from heatproof.models.classifier import Classifier
-from heatproof.runtime.randomness import seeded
+from heatproof.speedups.copies import frozen_copy
+from heatproof.studies.jobs import Job
 from heatproof.training import train
 
 OVERHEAD_SECONDS = 1
@@ -45,7 +45,9 @@ def _passes(job: Job, images: int) -> float:
     rounds = AUTO_ROUNDS if settings["recipe"] == "auto" else 1
     if job.kind in ("audit", "search-attack"):
         repeats = len(settings.get("goals", ())) or settings["trials"]
-        return settings["limit"] * repeats * rounds * (settings["steps"] or get_attack(settings["recipe"]).default_steps)
+        return (
+            settings["limit"] * repeats * rounds * (settings["steps"] or get_attack(settings["recipe"]).default_steps)
+        )
     defense = get_defense(settings["defense"])
     recipe = defense.paper(settings["goal"]) if settings["recipe"] == "paper" and defense.paper else defense.default
     per_image = (settings["attack_steps"] or recipe.attack_steps) + TRAINING_PASSES * (1 + defense.uses_clean_pass)

@@ -22,7 +22,7 @@ _LEAK |= dict.fromkeys(["queries", "explainer_samples", "build_maps", "epochs", 
 _AUDIT = {"recipe": "auto", "eps": 8 / 255, "steps": None}
 SPELLED_OUT: dict[str, Options] = {"train": {}, "leak": _LEAK, "audit": _AUDIT, "search-attack": _AUDIT}
 SPELLED_OUT |= {"harden": _HARDEN, "search-defense": _HARDEN}
-"""The defaults that stored keys include. Any other option counts only where it is given, so a new one changes no key."""
+"""The defaults that stored keys include. Other options count only where given, so a new one changes no key."""
 
 
 @dataclass(eq=False)

@@ -40,7 +40,9 @@ def study_record(jobs: list[Job], store: JobStore) -> Record[StudyResults]:
             details.append(Detail(**place | found.model_dump(include={"convergence", "pca", "chosen"})))
             pictures |= _gallery(job, record.pictures)
     run = Part.model_validate({"training_seconds": timings})
-    results = StudyResults(kind="study", rows=list(map(Row.model_validate, rows)), details=details, failures=[], run=run)
+    results = StudyResults(
+        kind="study", rows=list(map(Row.model_validate, rows)), details=details, failures=[], run=run
+    )
     return Record(results, pd.DataFrame(rows).drop(columns="published", errors="ignore"), pictures)
 
 

@@ -12,17 +12,17 @@ from filelock import FileLock
 
 from heatproof.errors import InputError
 from heatproof.report.study import TABLES, latex, summary, summary_table
-from heatproof.runs.csv import write_csv
-from heatproof.runtime.files import write_text
 from heatproof.results.record import Part, Record, Verdict
 from heatproof.results.study import Failure, StudyResults
-from heatproof.settings.study import Study, StudySettings
+from heatproof.runs.csv import write_csv
 from heatproof.runs.folder import write_files
 from heatproof.runtime.cluster import require_ray_device
+from heatproof.runtime.files import write_text
 from heatproof.runtime.progress import Progress, silent
+from heatproof.settings.study import Study, StudySettings
+from heatproof.studies.executors import LocalExecutor, RayExecutor
 from heatproof.studies.jobs import Job
 from heatproof.studies.keys import expand
-from heatproof.studies.executors import LocalExecutor, RayExecutor
 from heatproof.studies.rows import study_record
 from heatproof.studies.spec import read_study
 from heatproof.studies.store import JobStore

@@ -45,7 +45,9 @@ def best_by_weights(measured: list[Figures], weights: dict[str, float]) -> int:
     return int((normalised * pd.Series(weights)).sum(axis=1).argmax())
 
 
-def search_attack(model: Classifier, validation: ImageSet, goal: str, trials: int, seed: int, **options: Any) -> SearchResults:
+def search_attack(
+    model: Classifier, validation: ImageSet, goal: str, trials: int, seed: int, **options: Any
+) -> SearchResults:
     """η and γ for the `paper` recipe. The first trial is Table 10's."""
     weights = attack_weights(goal)
 

@@ -9,7 +9,6 @@ import torch
 from heatproof.auditing.audit import audit
 from heatproof.data.imageset import ImageSet
 from heatproof.data.sources import open_data
-from heatproof.settings.leak import DEFAULT_QUERIES
 from heatproof.extraction.leak import leak
 from heatproof.hardening.harden import fine_tune
 from heatproof.models.classifier import Classifier
@@ -17,12 +16,13 @@ from heatproof.models.loading import load
 from heatproof.models.saving import save
 from heatproof.results.record import Record
 from heatproof.runs.folder import write_data
+from heatproof.runs.reading import open_run
 from heatproof.runtime.devices import pick_device
-from heatproof.studies import searches
-from heatproof.studies.jobs import Job
+from heatproof.settings.leak import DEFAULT_QUERIES
 from heatproof.settings.study import Options
 from heatproof.settings.subject import LoadSettings
-from heatproof.runs.reading import open_run
+from heatproof.studies import searches
+from heatproof.studies.jobs import Job
 from heatproof.studies.store import JobStore
 from heatproof.training.classifiers import Trained
 from heatproof.training.train import run_training
@@ -110,7 +110,11 @@ def _leak(inputs: JobInputs) -> Record:
         available = len(images)
     wanted = available if adversary == "equal" else options["queries"] or min(available, DEFAULT_QUERIES)
     queries = wanted * (options["map_queries"] if options["build_maps"] else 1)
-    options |= {"queries": queries, "seeds": options.pop("repeats"), "budgets": [max(1, int(queries * s)) for s in shares]}
+    options |= {
+        "queries": queries,
+        "seeds": options.pop("repeats"),
+        "budgets": [max(1, int(queries * s)) for s in shares],
+    }
     return leak(inputs.model(), images, evaluation=evaluation, answers=inputs.workdir, **options)
 
 
