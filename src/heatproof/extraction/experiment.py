@@ -109,13 +109,13 @@ def _open(images: Any, settings: LeakSettings) -> tuple[ImageSet, ImageSet | Non
     """Without their labels, since the adversary has only the victim's."""
     evaluation, split = settings.evaluation, "test" if settings.adversary == "disjoint" else "train"
     if split == "train" and evaluation is None:
-        if not (isinstance(images, str | os.PathLike) and has_splits(os.fspath(images))):
+        if not (isinstance(images, str | os.PathLike) and has_splits(images)):
             raise InputError(
                 f"For --adversary {settings.adversary}, give the victim's training images as --data, and --eval-data."
             )
         evaluation = images
-    data = replace(open_data(images, split=split), labels=None).sample(settings.limit, settings.seed)
-    return data, None if evaluation is None else replace(open_data(evaluation), labels=None)
+    data = replace(open_data(images, split=split, need_labels=False), labels=None).sample(settings.limit, settings.seed)
+    return data, None if evaluation is None else replace(open_data(evaluation, need_labels=False), labels=None)
 
 
 def _divide(data: ImageSet, test_set: ImageSet | None, settings: LeakSettings) -> tuple[ImageSet, ImageSet]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from heatproof.data.sources import has_splits, open_data
+from heatproof.data.sources import is_standard, open_data
 from heatproof.defenses.table import get_defense
 from heatproof.errors import InputError
 from heatproof.explainers.table import get_explainer
@@ -70,7 +70,7 @@ def _contents(key: str, name: str) -> str:
 
 
 def _data_contents(source: str, split: str) -> str:
-    if has_splits(source):
+    if is_standard(source):
         return f"{source.partition(':')[0]} {split}"
     data = open_data(source, split=split)
     return f"{data.fingerprint()} {data.classes}"

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from heatproof.attacks.recipes import get_attack
 from heatproof.attacks.targets import THRESHOLDS, make_target
-from heatproof.data.sources import has_splits
+from heatproof.data.sources import has_splits, is_standard
 from heatproof.data.tables import read_text
 from heatproof.defenses.table import get_defense
 from heatproof.errors import InputError, choose, unknown
@@ -105,7 +105,7 @@ def _checked(key: str, name: object, folder: Path) -> str:
 
 
 def _located(text: str, folder: Path) -> str:
-    if has_splits(text) or text in THRESHOLDS:
+    if is_standard(text) or text in THRESHOLDS:
         name, _, root = text.partition(":")
         return f"{name}:{(folder / Path(root).expanduser()).resolve()}" if root else text
     head, colon, tail = text.rpartition(":") if ".py:" in text else (text, "", "")
