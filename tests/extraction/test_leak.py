@@ -225,7 +225,7 @@ def test_a_full_disk_gives_one_message(cli, monkeypatch):
 def test_two_explainers_of_one_name_do_not_share_answers(model, example):
     def served(sign):
         def explain(model, images, classes):
-            return sign * images[:, 0]
+            return 1 + sign * images[:, 0]
 
         return hp.leak(model, example[0][:30], explainer=explain, answers="answers", **QUICK).pictures["victim.maps"]
 

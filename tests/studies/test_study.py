@@ -153,7 +153,7 @@ def test_keys_follow_a_file_that_the_model_imports(monkeypatch):
         "from torch import nn\nfrom part import activation\n"
         "def build():\n    return nn.Sequential(nn.Conv2d(1, 10, 3), activation, nn.AdaptiveAvgPool2d(1), nn.Flatten())"
     )
-    assert key(0.1) == key("0.1  # the same") != key(0.2)
+    assert key(0.1) == key("1 / 10") != key(0.2)
 
 
 def test_jobs_keep_the_keys_of_release_0_3_1_except_audits():

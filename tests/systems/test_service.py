@@ -87,6 +87,15 @@ def test_checking_stored_answers_stays_within_the_budget(images, store):
     assert asked(Client(noise=0.03), store, images, budget=40)[1] <= 40
 
 
+def test_one_image_asked_about_many_times_vouches_for_no_others(images, store):
+    images[0] = 0
+    asked(Client(), store, images)
+    changed = Service(Client(2), store)
+    for _ in range(PROBES):
+        changed(images[:1])
+    assert torch.allclose(changed(images).logits.softmax(1), Client(2)(images)[0])
+
+
 def test_bare_labels_are_checked_on_more_images_even_one_call_at_a_time(images, store):
     asked(Client(bare=True), store, images)
     service = Service(Client(bare=True), store)

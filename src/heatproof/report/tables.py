@@ -83,7 +83,7 @@ def method_table(results: LeakResults) -> Table:
 
 def serving_table(results: LeakResults) -> Table:
     rows = {
-        row.setting: Figures(**dict(row) | {"intervals": row.intervals | {"gain": row.interval}})
+        row.setting: row.model_copy(update={"intervals": row.intervals | {"gain": row.interval}})
         for row in results.serving
     }
-    return figure_table("Served", rows, ["gain", "agreement", "closeness", "faithfulness"])
+    return figure_table("Served", dict(rows), ["gain", "agreement", "closeness", "faithfulness"])

@@ -101,8 +101,8 @@ def _hardenings(audit: AuditTable, defense: DefenseTable, start: Job) -> Iterato
 
 def _audits(audit: AuditTable, subject: Job, reference: dict[str, Job], goals: list[str]) -> Iterator[Job]:
     groups = [[goal] for goal in goals] if audit.search_trials else [goals] * bool(goals)
-    choices = map(dict.fromkeys, (audit.explainers, audit.targets or [None], audit.strategies))
-    for explainer, target, strategy, group in product(*choices, groups):
+    explainers, targets, strategies = map(dict.fromkeys, (audit.explainers, audit.targets or [None], audit.strategies))
+    for explainer, target, strategy, group in product(explainers, targets, strategies, groups):
         chosen = {"explainer": explainer, "target": target, "strategy": strategy}
         options = {name: value for name, value in audit.given(AuditSettings).items() if name != "goals"} | chosen
         labels = subject.labels | {name: value and Path(value).name for name, value in chosen.items()}

@@ -50,9 +50,9 @@ def read_study(source: str, scale: str | None = None, model: Options | None = No
     if not (values := _merged(values, choose("scale", scale, scales)) if scale else values):
         raise InputError(f"{source} is empty. Give it an [audit], [defenses] or [extraction] table.")
     for section, defaults in (("defenses", "training"), ("extraction", "leak")):
-        tables = values.get(section)
+        tables, shared = values.get(section, {}), values.get(defaults, {})
         for name, table in tables.items() if isinstance(tables, dict) else ():
-            if isinstance(table, dict) and isinstance(shared := values.get(defaults, {}), dict):
+            if isinstance(table, dict) and isinstance(shared, dict):
                 tables[name] = ({"defense": name} if section == "defenses" else {}) | shared | table
     values = _resolved({"name": path.stem} | values, path.parent, source)
     if model:

@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from uuid import uuid4
 
 import numpy as np
@@ -14,6 +15,8 @@ from heatproof.data.imageset import image_digests
 from heatproof.errors import InputError
 
 Arrays = dict[str, np.ndarray]
+Probe = tuple[Arrays, Arrays, Arrays]
+"""A stored answer, and two new ones for the same image."""
 
 PROBES, BARE_LABEL_PROBES = 8, 24
 """How many stored answers are asked for again. Different models often agree on a label, so those need more."""
@@ -40,8 +43,8 @@ class Store:
             database.executemany("insert or replace into kept values (?, ?, ?)", rows)
 
     def owners(self) -> list[str]:
-        """The oldest first."""
-        return [row[0] for row in self._database.execute("select owner from kept group by owner order by min(rowid)")]
+        """The newest first."""
+        return [row[0] for row in self._database.execute("select owner from kept group by 1 order by min(rowid) desc")]
 
     def absorb(self, other: Path) -> None:
         with self._writing() as database:
@@ -74,10 +77,10 @@ class StoredAnswers:
     def __init__(self, store: Store, name: str, batch_size: int) -> None:
         self._store, self._own, self._batch_size = store, f"{name} #{uuid4().hex}", batch_size
         self._trusted = [self._own]
-        self._probes: dict[str, list[tuple[Arrays, Arrays, Arrays]]] = {
-            owner: [] for owner in store.owners() if name in (owner, owner.rpartition(" #")[0])
+        self._probes: dict[str, dict[bytes, Probe]] = {
+            owner: {} for owner in store.owners() if name in (owner, owner.rpartition(" #")[0])
         }
-        """For each run in doubt, its answers so far, each with two new ones for the same image."""
+        """So far, for each run that is still in doubt."""
 
     def answers(
         self, images: Tensor, ask: Callable[[Tensor], Arrays], ask_twice: Callable[[Tensor], Arrays | None]
@@ -98,12 +101,12 @@ class StoredAnswers:
             if not (old := self._find(owner, rows)):
                 continue
             needed = BARE_LABEL_PROBES if next(iter(old.values())).keys() == {"label"} else PROBES
-            buy(chosen := list(old)[: needed - len(probes)])
+            buy(chosen := [digest for digest in old if digest not in probes][: needed - len(probes)])
             differing = [digest for digest in chosen if not _agree([(old[digest], known[digest], known[digest])])]
             reply = ask_twice(images[[rows[digest] for digest in differing]]) if differing else None
             again = known | dict(zip(differing, _entries(reply or {})))
-            probes += [(old[digest], known[digest], again[digest]) for digest in chosen]
-            if len(probes) == needed and _agree(self._probes.pop(owner)):
+            probes |= {digest: (old[digest], known[digest], again[digest]) for digest in chosen}
+            if len(probes) == needed and _agree(list(self._probes.pop(owner).values())):
                 # The older answers win, so that a noisy service's resumed run equals the unbroken one.
                 self._trusted.append(owner)
                 known |= old
@@ -114,12 +117,12 @@ class StoredAnswers:
         return {digest: entry for digest in digests if (entry := self._store.get(owner, digest))}
 
 
-def _agree(probes: list[tuple[Arrays, Arrays, Arrays]]) -> bool:
+def _agree(probes: list[Probe]) -> bool:
     """Whether the stored answers lie about as near to the new ones as those do to each other."""
     if any({n: a.shape for n, a in old.items()} != {n: a.shape for n, a in new.items()} for old, new, _ in probes):
         return False
-    gap = {name: np.mean([_distance(name, old, new) for old, new, _ in probes]) for name in probes[0][0]}
-    noise = {name: np.mean([_distance(name, again, new) for _, new, again in probes]) for name in gap}
+    gap = {name: fmean(_distance(name, old, new) for old, new, _ in probes) for name in probes[0][0]}
+    noise = {name: fmean(_distance(name, again, new) for _, new, again in probes) for name in gap}
     if "label" in noise and max(noise.values()) > ROUNDING:  # noise flips the odd label, though perhaps not twice
         noise["label"] = max(noise["label"], 0.5 / len(probes))
     return all(gap[name] <= 2 * noise[name] + ROUNDING for name in gap)
