@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from numbers import Integral, Real
-from typing import Any, TypeVar
+from numbers import Integral
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -34,12 +34,11 @@ def listing(items: Iterable[object], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def require_positive(**values: float | None) -> None:
-    _require_above_zero(Real, "a number", values)
-
-
 def require_counts(**values: int | None) -> None:
-    _require_above_zero(Integral, "a whole number", values)
+    """None stands for a default, and passes."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, Integral) and value > 0):
+            raise InputError(f"{name.capitalize()} must be a whole number above 0, but is {value!r}.")
 
 
 def read_number(text: str) -> float:
@@ -48,10 +47,3 @@ def read_number(text: str) -> float:
         return float(above) / float(below if slash else 1)
     except (ValueError, ZeroDivisionError) as error:
         raise InputError(f"Cannot read {text!r}. Write a number such as 0.03 or 8/255.") from error
-
-
-def _require_above_zero(kind: Any, wording: str, values: Mapping[str, Any]) -> None:
-    """None stands for a default, and passes."""
-    for name, value in values.items():
-        if value is not None and not (isinstance(value, kind) and 0 < value < float("inf")):
-            raise InputError(f"{name.replace('_', ' ').capitalize()} must be {wording} above 0, but is {value!r}.")

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heatproof.arguments import checked
 from heatproof.data.labels import read_labels
 from heatproof.errors import InputError
 from heatproof.explainers.base import Explained, Explainer, naming_images, require_finite
 from heatproof.explainers.table import ExplainerLike, get_explainer
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
-from heatproof.models.inputs import Device, Inputs, Model, prepare
+from heatproof.models.inputs import Inputs, Model, prepare
 from heatproof.runtime.state import isolated
+from heatproof.settings.attack import ExplainSettings, SamplingSettings
+from heatproof.settings.base import InputSettings
 from heatproof.speedups.copies import frozen_copy
 
 FEWEST_PASSES, FEWEST_PIXELS = 16, 500_000
@@ -23,25 +24,23 @@ FEWEST_PASSES, FEWEST_PIXELS = 16, 500_000
 CACHED_PIXELS_PER_THREAD = 2**14
 
 
-@checked
 def explain(
-    model: Model,
-    images: Any,
-    method: ExplainerLike = "gradcam",
-    classes: Any = None,
-    *,
-    device: Device = None,
-    tuned: bool = True,
-    **options: Any,
+    model: Model, images: Any, method: ExplainerLike = "gradcam", classes: Any = None, **options: Any
 ) -> Tensor:
-    """N×H×W maps in [0, 1] for `classes` (one for all, or one per image), or else for the predictions."""
+    """N×H×W maps for `classes` (one for all, or one per image), or else for the predictions.
+
+    `options` are the explainer's own and the fields of `ExplainSettings`. Maps lie in [0, 1], or [-1, 1] if signed.
+    """
     if "explainer" in options:
         raise InputError("`explain` takes the explainer as `method`.")
+    own = {name: options.pop(name) for name in options.keys() & SamplingSettings.model_fields.keys()}
+    settings = ExplainSettings.of(options)
     with isolated():
-        explainer = get_explainer(method, **options)
-        inputs = prepare(model, images, device=device, labelled=False, read_ahead=explainer.is_slow)
-        home = images.device if isinstance(images, Tensor) else "cpu"
-        maps = torch.cat([found.maps.to(home) for _, _, found in explain_batches(inputs, explainer, classes, tuned)])
+        explainer, given = get_explainer(method, **own), settings.given(InputSettings)
+        inputs = prepare(model, images, labelled=False, read_ahead=explainer.is_slow, **given)
+        home, classes = images.device if isinstance(images, Tensor) else "cpu", settings.target_class or classes
+        batches = explain_batches(inputs, explainer, classes, settings.tuned)
+        maps = torch.cat([found.maps.to(home) for _, _, found in batches])
     if len(maps) > 1 and not maps.any():
         warnings.warn("Every map is blank. Does the model detach its features, or run under no_grad?", stacklevel=2)
     return maps

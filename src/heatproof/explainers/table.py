@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heatproof.errors import InputError, choose, require_counts, require_positive, unknown
+from heatproof.errors import InputError, choose, unknown
 from heatproof.explainers import cam, gradients, perturbation
 from heatproof.explainers.base import Explainer, explained_classes
 from heatproof.models.classifier import Classifier, at_least_float32
 from heatproof.runtime.plugins import import_object
+from heatproof.settings.attack import SamplingSettings
 
 ExplainerLike = str | Explainer | Callable[[Classifier, Tensor, Tensor], Tensor]
 
@@ -38,9 +39,7 @@ def get_explainer(method: ExplainerLike, **options: Any) -> Explainer:
     explainer = method if isinstance(method, Explainer) else _custom(method)
     for name in options.keys() - explainer.options.keys():
         raise unknown(f"option of {explainer.name}", name, explainer.options)
-    require_counts(samples=options.get("samples"), cells=options.get("cells"))
-    if options.get("sigma") != 0:
-        require_positive(sigma=options.get("sigma"))
+    options = SamplingSettings.of(options).given()
     if options.get("samples", explainer.passes) < explainer.fewest_samples:
         raise InputError(f"{explainer.name} compares samples with each other, so it needs at least two.")
     return replace(explainer, options=explainer.options | options)

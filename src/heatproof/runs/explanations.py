@@ -28,16 +28,18 @@ def write_explanations(model: Model, data: str, settings: ExplainSettings, folde
     with isolated(settings.seed):
         inputs = prepare(model, data, labelled=False, read_ahead=explainer.is_slow, **settings.given(InputSettings))
         wanted = None if settings.target_class is None else inputs.class_number(settings.target_class)
-        return _write(inputs, explainer, wanted, folder, progress)
+        return _write(inputs, explainer, wanted, settings.tuned, folder, progress)
 
 
-def _write(inputs: Inputs, explainer: Explainer, wanted: int | None, folder: Path, progress: Progress) -> Record:
+def _write(
+    inputs: Inputs, explainer: Explainer, wanted: int | None, tuned: bool, folder: Path, progress: Progress
+) -> Record:
     count, size = len(inputs.data), inputs.probe.shape[2:]
     (folder / "overlays").mkdir()
     samples, shown = [], []
     with (folder / "maps.npy").open("wb") as arrays:
         np.lib.format.write_array_header_1_0(arrays, {"descr": "<f4", "fortran_order": False, "shape": (count, *size)})
-        for rows, images, found in explain_batches(inputs, explainer, wanted):
+        for rows, images, found in explain_batches(inputs, explainer, wanted, tuned):
             progress(explainer.name, int(rows[0]) / count)
             arrays.write(found.maps.cpu().numpy().astype("<f4").tobytes())
             pictures = (thumbnails(each, max(size)) for each in (images, found.maps[:, None]))

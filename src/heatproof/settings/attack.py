@@ -5,7 +5,17 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from heatproof.errors import InputError
-from heatproof.settings.base import Count, InputSettings, Number, Positive, RunSettings, Several, one_of, option
+from heatproof.settings.base import (
+    Count,
+    InputSettings,
+    Number,
+    Positive,
+    RunSettings,
+    Settings,
+    Several,
+    one_of,
+    option,
+)
 
 MOST_STEPS = 100_000
 
@@ -24,6 +34,15 @@ Eps = Annotated[Positive, AfterValidator(check_eps)]
 """The largest change to a pixel."""
 
 
+class SamplingSettings(Settings):
+    """The options that some explainers have."""
+
+    samples: Count = 1
+    cells: Count = 1
+    sigma: Annotated[Number, Field(ge=0)] = 0
+    seed: int = 0
+
+
 class MapSettings(RunSettings):
     explainer: Any = option("gradcam", "One from `heatproof names`, or file.py:function.")
 
@@ -39,6 +58,7 @@ class TargetSettings(MapSettings):
 
 class ExplainSettings(MapSettings, InputSettings):
     target_class: str | None = option(None, "Explain this class, not the prediction.")
+    tuned: bool = option(True, "Run a large job on a faster copy of the model.")
 
 
 class CalibrateSettings(TargetSettings, InputSettings):
