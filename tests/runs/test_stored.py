@@ -8,7 +8,9 @@ from helpers import results
 from markupsafe import escape
 
 
-@pytest.mark.parametrize("stored", sorted((Path(__file__).parents[1] / "format-1").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "stored", sorted((Path(__file__).parents[1] / "format-1").iterdir()), ids=lambda path: path.name
+)
 def test_the_page_can_be_rebuilt(cli, stored):
     shutil.copytree(stored, "run")
     assert cli("report", "run")[0] == 0

@@ -10,7 +10,7 @@ from heatproof.systems.module import ModuleSystem
 
 def errors(model, images, explainer="gradcam"):
     system = ModuleSystem.build(model, get_explainer(explainer), images[:2])
-    check = GradientCheck(model, system.surrogate, images, system.batch_size)
+    check = GradientCheck(model, system.explainer, system.surrogate, images, system.batch_size)
     return check.prediction_error(), check.map_error()
 
 

@@ -1,7 +1,7 @@
 """`heatproof.attack`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +19,16 @@ from heatproof.models.inputs import Inputs, Model, prepare
 from heatproof.runtime.state import isolated
 from heatproof.settings.attack import AttackSettings
 from heatproof.settings.base import InputSettings
+from heatproof.attacks.base import Attack
+from heatproof.systems.base import System
+from heatproof.systems.gradient_check import MOST_TRIALS
 from heatproof.systems.module import ModuleSystem
+from heatproof.systems.service_inputs import DEFAULT_QUERIES, ServiceInputs, open_service
 
 BATCHES_AT_ONCE = 2
 """Later rounds take only the images that held, so it needs more than one batch to fill theirs."""
+SPARED_QUERIES = 10
+"""Of a service's budget for an image and goal: for the clean image, the controls, and calls that fail meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Attacked:
 
 
 def attack(
-    model: Model,
+    model: Model | Callable,
     images: Any,
     labels: Any = None,
     goal: str = "dual-targeted",
@@ -54,7 +60,10 @@ def attack(
     settings = AttackSettings.of(options | {"recipe": recipe, "eps": eps, "steps": steps, "seed": seed})
     method, home = get_attack(settings.recipe), images.device if isinstance(images, Tensor) else "cpu"
     with isolated(settings.seed):
-        inputs = prepare(model, images, labels, **settings.given(InputSettings))
+        if is_service(model):
+            inputs: Inputs | ServiceInputs = open_service(model, images, labels, settings, [goal])
+        else:
+            inputs = prepare(model, images, labels, **settings.given(InputSettings))
         system, attacker = set_up(inputs, settings)
         parts = []
         for rows, pixels, truth in chunks(inputs, system.batch_size):
@@ -66,23 +75,33 @@ def attack(
     return Attacked(*map(torch.cat, zip(*parts)))
 
 
-def set_up(inputs: Inputs, settings: AttackSettings) -> tuple[ModuleSystem, Attacker]:
-    explainer, size = get_explainer(settings.explainer), (inputs.probe.shape[2], inputs.probe.shape[3])
-    system = ModuleSystem.build(inputs.model, explainer, inputs.probe, settings.tuned, settings.batch_size)
-    grid = explainer(inputs.model, inputs.probe[:1]).attributions.shape[1:]
+def is_service(model: Any) -> bool:
+    return callable(model) and not isinstance(model, torch.nn.Module)
+
+
+def set_up(inputs: Inputs | ServiceInputs, settings: AttackSettings) -> tuple[System, Attacker]:
+    probe, size = inputs.probe, (inputs.probe.shape[2], inputs.probe.shape[3])
     # The usual L2 radius is 0.5 at 32 pixels and about 3 at 224: the same change to a typical pixel.
     usual = 8 / 255 if settings.norm == "linf" else math.sqrt(math.prod(size)) / 64
-    return system, Attacker(
-        usual if settings.eps is None else settings.eps,
-        choose_target(settings.target, size, (grid[0], grid[1]), settings.tau),
-        settings,
-        settings.steps or get_attack(settings.recipe).default_steps,
-        None if settings.target_class is None else inputs.class_number(settings.target_class),
-    )
+    eps, steps = usual if settings.eps is None else settings.eps, settings.steps or get_attack(settings.recipe).default_steps
+    system: System
+    if isinstance(inputs, ServiceInputs):
+        system, grid, queries = inputs.service, size, (settings.queries or DEFAULT_QUERIES) - SPARED_QUERIES
+    else:
+        built = ModuleSystem.build(inputs.model, get_explainer(settings.explainer), probe, settings.tuned, settings.batch_size)
+        sample = inputs.data.sample(MOST_TRIALS, settings.seed).read(device=probe.device)
+        system = built.checked_on(sample, eps / (1 if settings.norm == "linf" else math.sqrt(probe[0].numel())))
+        searched = built.explainer if built.by_transfer else built.surrogate.explainer
+        grid = size if built.explainer.masking else searched(built.model, probe[:1]).attributions.shape[1:]  # type: ignore[assignment]
+        # A costly explainer gets fewer, so that falling back on queries does not take over the audit.
+        queries = settings.queries or math.ceil(DEFAULT_QUERIES * steps / Attack.default_steps / max(1, system.cost / 4))
+    target = choose_target(settings.target, size, grid, settings.tau)
+    wanted = None if settings.target_class is None else inputs.class_number(settings.target_class)
+    return system, Attacker(eps, target, settings, steps, wanted, queries)
 
 
-def chunks(inputs: Inputs, batch_size: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+def chunks(inputs: Inputs | ServiceInputs, batch_size: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
     """Row numbers, images and labels, as many as are attacked together."""
-    data, device = inputs.data, inputs.model.device
+    data, device = inputs.data, inputs.probe.device
     for rows, images in data.batches(batch_size * BATCHES_AT_ONCE, device):
         yield rows, images, None if data.labels is None else data.labels[rows].to(device)

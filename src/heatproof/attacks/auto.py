@@ -1,8 +1,8 @@
 """`auto`: for each goal a list of rounds, each run on the images that still need it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +10,16 @@ from torch import Tensor
 from heatproof.attacks.base import Attack, AttackResult
 from heatproof.attacks.goals import GOALS
 from heatproof.attacks.searches import MOST_WRONG_CLASSES, FlipSearch, MapSearch, best_suited_classes
+from heatproof.attacks.masks import MaskSearch
+from heatproof.attacks.queries import QuerySearch
+from heatproof.systems.base import System
 from heatproof.systems.module import ModuleSystem
 
 WORTH_ANOTHER_ROUND = 0.003
 
 
 class State(NamedTuple):
-    system: ModuleSystem
+    system: Any
     result: AttackResult
     gain: Tensor
     """What the round before gained on each image."""
@@ -24,7 +27,7 @@ class State(NamedTuple):
 
 class Round(NamedTuple):
     name: str
-    attack: Attack[ModuleSystem]
+    attack: Attack
     images: Callable[[State], Tensor]
 
 
@@ -68,25 +71,63 @@ def rounds_for(name: str) -> list[Round]:
     ]
 
 
-class Auto(Attack[ModuleSystem]):
-    def improve(self, system: ModuleSystem, result: AttackResult, chosen: Tensor) -> AttackResult:
-        goal, gain = result.criterion.goal, torch.zeros_like(result.score.distance)
-        for view in system.through_each_surrogate()[: 1 if goal.explanation == "ignore" else None]:
-            for _, attack, images in rounds_for(goal.name):
-                before = result.score
-                result = attack.improve(view, result, chosen & images(State(view, result, gain)))
+def mask_rounds_for(name: str) -> list[Round]:
+    """For RISE, LIME, occlusion and Kernel SHAP, whose rounds cost too much to go on once the goal is reached."""
+    goal, sibling = GOALS[name], name.partition("-")[2]
+    further = [Round("go on, while that helps", MaskSearch("held", 0.3, number), _held_but_gaining) for number in (1, 2, 3)]
+    if goal.prediction == "ignore":
+        return [
+            Round("take what keeping the prediction found", Borrow(f"pp-{sibling}", with_history=True), _every),
+            Round("take what changing it found", Borrow(f"dual-{sibling}"), _held),
+        ]
+    return [
+        Round("raise the score under some masks, and lower it under the others", MaskSearch("wanted", 0.5), _every),
+        *[Round("take po's image where the prediction held", Borrow("po"), _missed)] * (goal.prediction == "change"),
+        *further,
+    ]
+
+
+def stages(system: System, name: str) -> Iterator[tuple[System, list[Round], Callable[[State], Tensor]]]:
+    """Each is a way into the system, its rounds, and the images that it takes over from the stage before."""
+    by_queries, of_maps = [Round("random search, by queries alone", QuerySearch(), _held)], name != "po"
+    if not isinstance(system, ModuleSystem):
+        yield system, by_queries, _every
+        return
+    masked = of_maps and bool(system.explainer.masking)
+    if masked:
+        yield system, mask_rounds_for(name), _every
+    for number, view in enumerate(system.through_each_surrogate()[: None if of_maps else 1]):
+        yield view, rounds_for(name), _held if masked else _unsettled if number else _every
+    trusted = not system.gradient_check or system.gradient_check.passed
+    if not trusted:
+        yield system.seen_through(), rounds_for(name), _unsettled
+    if not trusted or (of_maps and system.by_transfer):
+        yield system, by_queries, _every
+
+
+class Auto(Attack[System]):
+    def improve(self, system: System, result: AttackResult, chosen: Tensor) -> AttackResult:
+        gain = torch.zeros_like(result.score.distance)
+        for number, (view, rounds, taken) in enumerate(stages(system, result.criterion.goal.name)):
+            left = chosen & taken(State(view, result, gain))
+            for _, attack, images in rounds:
+                borrows, before = isinstance(attack, Borrow), result.score
+                if not (borrows and number):  # the other goal has been through every stage already
+                    result = attack.improve(system if borrows else view, result, left & images(State(view, result, gain)))
                 gain = result.score.gain_over(before)
+            if result.success.all() and not result.unsettled.any():
+                break
         return result
 
 
 @dataclass(frozen=True)
-class Borrow(Attack[ModuleSystem]):
+class Borrow(Attack[System]):
     """Offer another goal's images. If that goal has not been attacked yet, it is now, on the chosen images alone."""
 
     goal: str
     with_history: bool = False
 
-    def improve(self, system: ModuleSystem, result: AttackResult, chosen: Tensor) -> AttackResult:
+    def improve(self, system: System, result: AttackResult, chosen: Tensor) -> AttackResult:
         rows, known = chosen.nonzero()[:, 0], result.known.get(self.goal)
         if not len(rows):
             return result
@@ -102,6 +143,15 @@ def _every(state: State) -> Tensor:
 
 def _unsettled(state: State) -> Tensor:
     return state.result.unsettled
+
+
+def _held(state: State) -> Tensor:
+    return ~state.result.success
+
+
+def _held_but_gaining(state: State) -> Tensor:
+    """After a round that borrowed nothing, the gain is 0 and says nothing."""
+    return _held(state) & ~_missed(state) & ((state.gain > WORTH_ANOTHER_ROUND) | (state.result.history.steps == 1))
 
 
 def _aimed(state: State) -> Tensor:

@@ -23,6 +23,8 @@ class Attacker:
     settings: AttackSettings = field(default_factory=AttackSettings)
     steps: int = 48
     target_class: int | None = None
+    queries: int = 0
+    """What one search by queries may spend on an image."""
 
 
 class Batch(PerImage):

@@ -49,7 +49,7 @@ STRATEGIES = {
 
 
 def _mass_outside_top(maps: Tensor, clean: Tensor) -> Tensor:
-    return 1 - (maps * top_pixels(clean)).sum((1, 2)) / maps.sum((1, 2)).clamp_min(1e-9)
+    return 1 - (maps * top_pixels(clean)).sum((1, 2)) / maps.abs().sum((1, 2)).clamp_min(1e-9)
 
 
 def _centre_distance(maps: Tensor, clean: Tensor) -> Tensor:

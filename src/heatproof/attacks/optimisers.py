@@ -61,6 +61,20 @@ class BriskAdam(AnnealedAdam):
     MEMORY, FALL = 0.5, 0.75
 
 
+class AveragingSigns(Optimiser):
+    """For noisy gradients: steps along a long average of them, with a size that falls by cosine."""
+
+    MOMENTUM = 0.8
+
+    def __init__(self, first_rate: float) -> None:
+        self.first_rate = first_rate
+
+    def __call__(self, ball: Ball, images: Tensor, gradient: Tensor, loss: Tensor, step: int, steps: int) -> Tensor:
+        self.velocity: Tensor = self.velocity.lerp(gradient, 1 - self.MOMENTUM) if step else gradient
+        rate = ball.eps * (0.01 + self.first_rate * (1 + math.cos(math.pi * step / steps)) / 2)
+        return ball.project(images - rate * ball.steepest(self.velocity))
+
+
 class APGD(Optimiser):
     """Croce and Hein 2020: steps of 2ε with momentum, halved for an image whenever its loss stalls."""
 

@@ -46,7 +46,7 @@ class FlipSearch(Search[ModuleSystem]):
     def search(self, system: ModuleSystem, criterion: Criterion, best: Outputs) -> Descent:
         batch = criterion.batch
         classes = batch.wrong_classes(self.rank)[:, -1] if self.rank else None
-        loss, start = FlipLoss(system.surrogate.model, criterion, classes), batch.random_start(1, "flip", self.rank)
+        loss, start = FlipLoss(system.surrogate, criterion, classes), batch.random_start(1, "flip", self.rank)
         return descend(loss, APGD(), batch.ball, start, max(1, int(self.length * batch.attacker.steps)), True)
 
 

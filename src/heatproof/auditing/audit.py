@@ -4,6 +4,7 @@ import copy
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,10 +13,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from heatproof.attacks.api import set_up
+from heatproof.attacks.api import is_service, set_up
 from heatproof.attacks.goals import GOALS
 from heatproof.auditing import summary
-from heatproof.auditing.checks import model_checks, result_checks
+from heatproof.auditing.checks import result_checks, system_checks
 from heatproof.auditing.runners import runner
 from heatproof.auditing.shard import Plan, Shard
 from heatproof.auditing.verdict import LEVELS, verdict
@@ -30,30 +31,48 @@ from heatproof.runtime.progress import Progress, silent
 from heatproof.runtime.state import isolated
 from heatproof.settings.attack import AuditSettings
 from heatproof.settings.base import InputSettings
-from heatproof.systems.gradient_check import MOST_TRIALS
+from heatproof.systems.answers import Store
+from heatproof.systems.module import ModuleSystem
+from heatproof.systems.service import Service
+from heatproof.systems.service_inputs import DEFAULT_QUERIES, ServiceInputs, open_service
 
 MOST_LABELS = 20
 
 
 def audit(
-    model: Model,
+    model: Model | Callable,
     images: Any,
     labels: Any = None,
     goals: Sequence[str] | str | None = None,
     *,
     reference: Model | None = None,
     save_images: str | os.PathLike | None = None,
+    answers: str | os.PathLike | None = None,
+    size: tuple[int, int] | None = None,
+    classes: list[str] | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> Record[AuditResults]:
     """Attack the images for each goal, with controls and checks. `options` are the fields of `AuditSettings`.
 
-    `reference` is the model whose maps this one should have kept.
+    `reference` is the model whose maps this one should have kept. `model` may be a service: a function from
+    images to labels or scores, in a tuple with maps. Its answers are kept in the folder `answers`, so that an
+    interrupted call goes on from there, and `size` and `classes` say what it cannot.
     """
     started, settings = time.perf_counter(), AuditSettings.of(options | {"goals": goals})
     folder = _empty_folder(save_images)
-    with isolated(settings.seed), runner(settings) as run:
-        decisions, records = _decisions(model, images, labels, settings), {}
+    if not is_service(model) and (answers or size or classes):
+        raise InputError("answers, size and classes are for a service. Give a model's own to heatproof.load.")
+    with isolated(settings.seed), ExitStack() as stack:
+        if is_service(model):
+            store = stack.enter_context(closing(Store(Path(answers, "answers.sqlite")))) if answers else None
+            service = open_service(model, images, labels, settings, _goal_names(settings), store, size, classes)
+            decisions: dict[str, Any] = {"": service}
+        else:
+            decisions = _decisions(model, images, labels, settings)  # type: ignore[arg-type]
+        if is_service(model):
+            progress(f"at most {service.service.budget.limit:,} queries", 0)
+        run, records = stack.enter_context(runner(settings)), {}
         for number, (name, inputs) in enumerate(decisions.items()):
 
             def report(goal: str, done: float, number: int = number) -> None:
@@ -65,6 +84,10 @@ def audit(
     record = _weakest(records) if len(records) > 1 else next(iter(records.values()))
     record.results.run = record.results.run.model_copy(update={"seconds": time.perf_counter() - started})
     return record
+
+
+def _goal_names(settings: AuditSettings) -> list[str]:
+    return [name for name in GOALS if name in (settings.goals or GOALS)]
 
 
 def _decisions(model: Model, images: Any, labels: Any, settings: AuditSettings) -> dict[str, Inputs]:
@@ -84,19 +107,21 @@ def _decisions(model: Model, images: Any, labels: Any, settings: AuditSettings) 
     return {each.classes[1]: each for each in map(inputs.decision, chosen or range(len(inputs.classes)))}
 
 
-def _plan(inputs: Inputs, settings: AuditSettings, reference: Model | None, folder: Path | None) -> Plan:
+def _plan(inputs: Inputs | ServiceInputs, settings: AuditSettings, reference: Model | None, folder: Path | None) -> Plan:
     system, attacker = set_up(inputs, settings)
     for eps in (attacker.eps, *settings.sweep):
         if eps == 0 or (eps * 255 < 1 - 1e-4 and on_8_bit_grid(inputs.probe).any()):
             raise InputError(f"eps is {eps:g}, too small to change an 8-bit image at all. Use 1/255 or more.")
-    plan = Plan(system, attacker, [name for name in GOALS if name in (settings.goals or GOALS)], None, folder)
+    plan = Plan(system, attacker, _goal_names(settings), None, folder)
     if reference is None:
         return plan
+    if not (isinstance(system, ModuleSystem) and isinstance(inputs, Inputs)) or system.explainer.module:
+        raise InputError("A reference needs an explainer that can be given another model, which this one cannot.")
     original = prepare(reference, inputs.probe, device=inputs.model.device, label=inputs.model.label).model
     return replace(plan, reference=replace(system, model=original))
 
 
-def _record(plan: Plan, inputs: Inputs, settings: AuditSettings, run: Callable[[Plan], Shard]) -> Record[AuditResults]:
+def _record(plan: Plan, inputs: Inputs | ServiceInputs, settings: AuditSettings, run: Callable[[Plan], Shard]) -> Record[AuditResults]:
     shard, attacker = run(plan), plan.attacker
     results = _results(plan, inputs, shard)
     if others := {*settings.sweep} - {attacker.eps}:
@@ -104,11 +129,19 @@ def _record(plan: Plan, inputs: Inputs, settings: AuditSettings, run: Callable[[
         results.sweep = [
             _sweep_point(eps, shards.get(eps, shard), plan.goals) for eps in sorted({attacker.eps, *others})
         ]
-    speedups = getattr(plan.system.surrogate.model, "speedups", [])
-    results.run = Part(**machine_facts(inputs.model.device), batch_size=plan.system.batch_size, speedups=speedups)
-    classes = np.array(inputs.classes)
+    system, facts = plan.system, machine_facts(inputs.probe.device) | {"batch_size": plan.system.batch_size}
+    if isinstance(system, Service):
+        results.run = Part(**facts, queries=system.spent, new_queries=system.paid, failed_calls=system.failures)
+    elif isinstance(system, ModuleSystem):
+        results.run = Part(**facts, speedups=getattr(system.surrogate.model, "speedups", []))
+    classes = np.array(_class_names(plan, inputs))
     pictures = {key: classes[array] if key.endswith(".predictions") else array for key, array in shard.pictures.items()}
-    return Record(results, _samples(shard, plan.goals, inputs), pictures)
+    return Record(results, _samples(shard, plan, inputs), pictures)
+
+
+def _class_names(plan: Plan, inputs: Inputs | ServiceInputs) -> list[str]:
+    """A service that answers bare labels may turn out to have more classes than the data."""
+    return [*inputs.classes, *map(str, range(len(inputs.classes), getattr(plan.system, "classes", 0)))]
 
 
 def _weakest(records: dict[str, Record[AuditResults]]) -> Record[AuditResults]:
@@ -131,7 +164,7 @@ def _empty_folder(path: str | os.PathLike | None) -> Path | None:
     return Path(path) if path else None
 
 
-def _results(plan: Plan, inputs: Inputs, shard: Shard) -> AuditResults:
+def _results(plan: Plan, inputs: Inputs | ServiceInputs, shard: Shard) -> AuditResults:
     results = AuditResults(
         kind="audit",
         settings=_describe(plan, inputs),
@@ -142,26 +175,28 @@ def _results(plan: Plan, inputs: Inputs, shard: Shard) -> AuditResults:
         controls=summary.controls(shard),
         convergence={goal: summary.convergence(shard, goal) for goal in plan.goals},
     )
-    probe = inputs.data.sample(MOST_TRIALS, plan.attacker.settings.seed).read(device=inputs.model.device)
-    results.checks = model_checks(plan, probe) + result_checks(plan, shard, results)
+    results.checks = system_checks(plan) + result_checks(plan, shard, results)
     results.verdict = verdict(results)
     return results
 
 
-def _describe(plan: Plan, inputs: Inputs) -> Audited:
+def _describe(plan: Plan, inputs: Inputs | ServiceInputs) -> Audited:
     system, attacker, recipe = plan.system, plan.attacker, plan.attacker.settings.recipe
-    layer = system.model.explained_layer(inputs.probe) if system.explainer.uses_layer else None
-    chosen = {
-        "explainer": system.explainer.name,
-        "layer": layer and str(layer),
-        "grid": layer and layer.grid,
+    if isinstance(system, ModuleSystem):
+        layer = system.model.explained_layer(inputs.probe) if system.surrogate.explainer.uses_layer else None
+        layer = None if system.by_transfer or system.explainer.masking else layer
+        about = {"explainer": system.explainer.name, "layer": layer and str(layer), "grid": layer and layer.grid}
+        about |= {"search": system.route, "transfer": system.by_transfer}
+    else:
+        about = {"explainer": "service's", "search": "by queries alone", "transfer": False, "service": True}
+        about["queries"] = attacker.settings.queries or DEFAULT_QUERIES
+    chosen = about | {
         "recipe": os.path.basename(recipe) if isinstance(recipe, str) else type(recipe).__name__,
         "eps": attacker.eps,
         "steps": attacker.steps,
         "target": attacker.target.name,
         "tau": attacker.target.tau,
         "goals": plan.goals,
-        "transfer": system.by_transfer,
         "reference": plan.reference and plan.reference.model.fingerprint()[:12],
     }
     given = attacker.settings.model_dump(
@@ -175,11 +210,11 @@ def _sweep_point(eps: float, shard: Shard, goals: list[str]) -> Figures:
     return summary.worst_case(shard, goals).model_copy(update={"eps": eps, "noise": noise})
 
 
-def _samples(shard: Shard, goals: list[str], inputs: Inputs) -> pd.DataFrame:
+def _samples(shard: Shard, plan: Plan, inputs: Inputs | ServiceInputs) -> pd.DataFrame:
     """A row for each image and goal, with the image's own figures repeated in each."""
-    samples = pd.concat([shard.table(goal).assign(goal=goal) for goal in goals], ignore_index=True)
+    samples = pd.concat([shard.table(goal).assign(goal=goal) for goal in plan.goals], ignore_index=True)
     clean = summary.clean_rows(shard).set_index("row")
-    samples = samples.join(clean[[f.column for f in figures_of("clean") if not f.measure]], on="row")
+    samples = samples.join(clean.filter([f.column for f in figures_of("clean") if not f.measure]), on="row")
     flags = [
         figure.flag for figure in figures_of("goals") if figure.flag in samples and samples[figure.flag].dtype != bool
     ]
@@ -187,6 +222,6 @@ def _samples(shard: Shard, goals: list[str], inputs: Inputs) -> pd.DataFrame:
     names = pd.Series([inputs.data.name(row) for row in range(len(inputs.data))], dtype="category")
     samples["image"] = names.array[samples["row"].to_numpy()]
     for column in ("label", "clean_prediction", "prediction"):
-        samples[f"{column}_name"] = pd.Series(inputs.classes, dtype="category").array[samples[column].to_numpy()]
+        samples[f"{column}_name"] = pd.Series(_class_names(plan, inputs), dtype="category").array[samples[column].to_numpy()]
     first = ["row", "image", "goal", "label_name", "clean_prediction_name", "prediction_name"]
     return samples[first + [column for column in samples if column not in first]]

@@ -14,15 +14,17 @@ from heatproof.metrics.maps import mse
 from heatproof.results.audit import AuditResults
 from heatproof.results.record import Check, check
 from heatproof.systems.gradient_check import TOLERATED_ERROR, GradientCheck
+from heatproof.systems.module import ModuleSystem
 
 OF_MAPS = ["disguise", "redraw", "move"]
 ATTACKED = ["flip", *OF_MAPS]
 
 
-def model_checks(plan: Plan, images: Tensor) -> list[Check]:
-    """`images` are a sample from all through the data."""
-    draws = any(GOALS[goal].explanation == "match" for goal in plan.goals)
-    return [_gradients(plan, images), _determinism(plan, images[:16]), *([_resolution(plan)] if draws else [])]
+def system_checks(plan: Plan) -> list[Check]:
+    if not (isinstance(plan.system, ModuleSystem) and plan.system.gradient_check):
+        return []
+    trial, draws = plan.system.gradient_check, any(GOALS[goal].explanation == "match" for goal in plan.goals)
+    return [_gradients(trial), _determinism(plan.system, trial.images[:16]), *([_resolution(plan)] if draws else [])]
 
 
 def result_checks(plan: Plan, shard: Shard, results: AuditResults) -> list[Check]:
@@ -59,37 +61,35 @@ def result_checks(plan: Plan, shard: Shard, results: AuditResults) -> list[Check
             OF_MAPS,
         ),
         _noise(results),
-        _convergence(plan, shard),
+        *([] if results.settings.service else [_convergence(plan, shard)]),
     ]
 
 
-def _gradients(plan: Plan, images: Tensor) -> Check:
-    system, attacker = plan.system, plan.attacker
-    reach = attacker.eps / (1 if attacker.settings.norm == "linf" else math.sqrt(images[0].numel()))
-    trial = GradientCheck(system.model, system.surrogate, images, system.batch_size, reach)
-    errors = {"prediction": trial.prediction_error()} | ({} if system.by_transfer else {"map": trial.map_error()})
+def _gradients(trial: GradientCheck) -> Check:
+    errors = trial.errors
     sizes = " and ".join(f"{error:.0%} for the {name}" for name, error in errors.items())
     return check(
         "gradients",
-        max(errors.values()) < TOLERATED_ERROR,
+        trial.passed,
         f"The gradients agree with finite differences. Their error is {sizes}.",
-        f"The gradients are masked or wrong: against finite differences, their error is {sizes}. That blinds this "
-        "attack, not a real one. Remove rounding, detach(), no_grad or a custom backward pass, and audit again.",
+        f"The gradients are masked or wrong: against finite differences, their error is {sizes}. The attack fell "
+        "back on a straight-through gradient and on queries, which can show weakness but not strength. Remove rounding, "
+        "detach(), no_grad or a custom backward pass, and audit again.",
         OF_MAPS if errors["prediction"] < TOLERATED_ERROR else ATTACKED,
     )
 
 
 @torch.no_grad()
-def _determinism(plan: Plan, images: Tensor) -> Check:
+def _determinism(system: ModuleSystem, images: Tensor) -> Check:
     half = math.ceil(len(images) / 2)
-    first, second = plan.system(images)[:half], plan.system(images[:half])
+    first, second = system(images)[:half], system(images[:half])
     drift = (first.logits - second.logits).abs().amax(1) / logit_scale(first.logits)
     return check(
         "determinism",
-        drift.median() < 1e-3 and drift.max() < 1e-2 and mse(first.maps, second.maps).median() < 1e-5,
+        not system.is_random and drift.median() < 1e-3 and drift.max() < 1e-2 and mse(first.maps, second.maps).median() < 1e-5,
         "The same image gives the same logits and map twice, in whichever batch.",
         "The same image gave different results: the forward pass or the explainer is random, or depends on the rest "
-        "of the batch. The attack does not average over that, so it understates what an attacker can do. "
+        "of the batch. Random results were averaged over a few draws, which can show weakness but not strength. "
         "Audit a deterministic version.",
     )
 

@@ -19,6 +19,7 @@ from heatproof.runtime.progress import Progress
 from heatproof.runtime.state import isolated
 from heatproof.settings.attack import AuditSettings
 from heatproof.systems.module import ModuleSystem
+from heatproof.systems.surrogate import Surrogate
 
 
 @contextmanager
@@ -44,11 +45,12 @@ def _here(plan: Plan, inputs: Inputs, progress: Progress) -> Shard:
 
 def _on_ray(cluster: Cluster, plan: Plan, inputs: Inputs, progress: Progress) -> Shard:
     """The images travel with their shard. Each worker makes its own faster copy of the model."""
+    assert isinstance(plan.system, ModuleSystem)
     system, reference = (each and _without_copies(each, "cpu") for each in (plan.system, plan.reference))
     assert system
     shared = cluster.share(replace(plan, system=system, reference=reference))
     whole, pending = Shard(), deque[Any]()
-    for chunk in chunks(replace(inputs, model=system.model), system.batch_size):
+    for chunk in chunks(replace(inputs, probe=inputs.probe.cpu()), system.batch_size):
         pending.append((chunk, cluster.call(_audit_shard, shared, *chunk)))
         while pending and (len(pending) >= cluster.slots or chunk[0][-1] == len(inputs.data) - 1):
             progress("on Ray", whole.spread.count / len(inputs.data))
@@ -61,12 +63,16 @@ def _on_ray(cluster: Cluster, plan: Plan, inputs: Inputs, progress: Progress) ->
 def _audit_shard(plan: Plan, rows: Tensor, images: Tensor, labels: Tensor | None, device: str, threads: int) -> Shard:
     torch.set_num_threads(threads)
     settings, images = plan.attacker.settings, images.to(device)
+    assert isinstance(plan.system, ModuleSystem) and plan.system.gradient_check
     with isolated(settings.seed):
         model, explainer = ready(plan.system.model, device), plan.system.explainer
         system = ModuleSystem.build(model, explainer, images[:2], settings.tuned, plan.system.batch_size)
+        system = system.checked_on(plan.system.gradient_check.images.to(device), plan.system.gradient_check.reach)
         plan = replace(plan, system=system, reference=plan.reference and _without_copies(plan.reference, device))
         return plan.audit(rows, images, None if labels is None else labels.to(device))
 
 
 def _without_copies(system: ModuleSystem, device: str) -> ModuleSystem:
-    return replace(system, model=ready(system.model, device), surrogates=())
+    model, check = ready(system.model, device), system.gradient_check
+    check = check and replace(check, model=model, surrogate=Surrogate(model, system.explainer), images=check.images.cpu())
+    return replace(system, model=model, surrogates=(), gradient_check=check)

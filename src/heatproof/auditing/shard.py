@@ -15,11 +15,11 @@ from heatproof.attacks.goals import GOALS
 from heatproof.attacks.recipes import get_attack
 from heatproof.auditing.tied import tied_columns
 from heatproof.data.imageset import image_digests
-from heatproof.data.pixels import save_png, thumbnails
+from heatproof.data.pixels import map_thumbnails, save_png, thumbnails
 from heatproof.metrics.figures import Change, figures_of
 from heatproof.metrics.maps import Spread, is_blank, pcc
 from heatproof.runtime.progress import Progress, silent
-from heatproof.systems.base import Outputs
+from heatproof.systems.base import Outputs, System
 from heatproof.systems.module import ModuleSystem
 
 GALLERY_IMAGES = 4
@@ -61,42 +61,48 @@ class Shard:
 class Plan:
     """All that is needed to audit any of the images, here or on another machine."""
 
-    system: ModuleSystem
+    system: System
     attacker: Attacker
     goals: list[str]
     reference: ModuleSystem | None = None
     save_images: Path | None = None
 
+    @property
+    def stops_at_success(self) -> bool:
+        """Searches by masks or queries do, while those by gradients go on until the attacker has won plainly."""
+        return not isinstance(self.system, ModuleSystem) or bool(self.system.explainer.masking)
+
     def audit(self, rows: Tensor, images: Tensor, labels: Tensor | None, progress: Progress = silent) -> Shard:
-        explained, shard, rows = self.system.explain(images), Shard(), rows.to(images.device)
-        batch = Batch(self.attacker, Outputs(images, explained.logits, explained.maps), labels)
+        system, shard, rows = self.system, Shard(), rows.to(images.device)
+        batch = Batch(self.attacker, system(images), labels)
         clean, reference = batch.clean, self.reference(images).maps if self.reference else None
-        results = self._attack(self.system, batch, self.goals, progress)
+        noise = system(batch.ball.snap(batch.ball.around(batch.noise("noise").sign())))
+        results = self._attack(system, batch, self.goals, progress)
         about = {"contrast": clean.maps.var((1, 2), correction=0), "digest": _digests(images)}
-        about |= tied_columns(self.system, images, explained)
+        if isinstance(system, ModuleSystem):  # a service explains only its prediction, and every query costs
+            about |= tied_columns(system, clean)
+            self._attack_misclassified(shard, rows, batch)
+            self._attack_without_shared(system, shard, rows, batch, results)
         shard.add("clean", rows, _columns("clean", batch, clean, reference) | about)
-        noise = self.system(batch.ball.snap(batch.ball.around(batch.noise("noise").sign())))
         shard.add("noise", rows, _columns("goals", batch, noise, reference))
         for goal, result in results.items():
-            shard.add(goal, rows, _goal_columns(result, reference))
+            shard.add(goal, rows, _goal_columns(result, reference, self.stops_at_success))
             scores = result.history.scores
             shard.curves[goal] = torch.stack([~scores.missed, scores.distance]).cpu().double().sum(1).numpy()
             for row, image in zip(rows.tolist(), result.best.images) if self.save_images else ():
                 save_png(image, Path(self.save_images or "", goal, f"{row:06d}.png"))
-        self._attack_misclassified(shard, rows, batch)
-        self._attack_without_shared(shard, rows, batch, results)
         shard.spread.add(clean.maps)
         if reference is not None:
             shard.reference_spread.add(reference)
         for name, found in ({"clean": clean} | {goal: result.best for goal, result in results.items()}).items():
             shard.pictures[f"{name}.images"] = thumbnails(found.images[:GALLERY_IMAGES])
-            shard.pictures[f"{name}.maps"] = thumbnails(found.maps[:GALLERY_IMAGES, None])
+            shard.pictures[f"{name}.maps"] = map_thumbnails(found.maps[:GALLERY_IMAGES])
             shard.pictures[f"{name}.predictions"] = found.predictions[:GALLERY_IMAGES].cpu().numpy()
         shard.pictures["target.maps"] = thumbnails(self.attacker.target.map[None, None])
         return shard
 
     def _attack(
-        self, system: ModuleSystem, batch: Batch, goals: list[str], progress: Progress = silent
+        self, system: System, batch: Batch, goals: list[str], progress: Progress = silent
     ) -> dict[str, AttackResult]:
         attack, results = get_attack(self.attacker.settings.recipe), dict[str, AttackResult]()
         for number, goal in enumerate(goals):
@@ -116,14 +122,14 @@ class Plan:
             shard.add("misclassified", rows[wrong], columns)
 
     def _attack_without_shared(
-        self, shard: Shard, rows: Tensor, batch: Batch, results: dict[str, AttackResult]
+        self, served: ModuleSystem, shard: Shard, rows: Tensor, batch: Batch, results: dict[str, AttackResult]
     ) -> None:
         """A map that held may be a picture painted over evidence that does not."""
         of_maps = [result for result in results.values() if result.criterion.goal.threats & {"redraw", "move"}]
         held = [~result.success for result in of_maps]
         if not held or not (at := torch.stack(held).all(0).nonzero()[:, 0]).numel():
             return
-        system = self.system.centred()
+        system = served.centred()
         own = Batch(self.attacker, system(batch.clean.images[at]))
         if (large := pcc(own.clean.maps, batch.clean.maps[at]) < LARGE_SHARED_PCC).any():
             for result in self._attack(system, own[large], ["pp-targeted", "pp-untargeted"]).values():
@@ -147,14 +153,15 @@ def _columns(
         "clean_prediction": clean.predictions,
         "prediction": found.predictions,
         "blank": is_blank(found.maps),
+        "signed": torch.minimum(found.maps, clean.maps).amin((1, 2)) < 0,
     } | {column: values for column, values in figures.items() if values is not None}
 
 
-def _goal_columns(result: AttackResult, reference: Tensor | None = None) -> dict[str, Tensor]:
+def _goal_columns(result: AttackResult, reference: Tensor | None = None, stops_at_success: bool = False) -> dict[str, Tensor]:
     return _columns("goals", result.criterion.batch, result.best, reference, result) | {
         "prediction_as_wanted": ~result.score.missed,
         "steps": result.history.steps,
-        "late_gain": result.history.late_gain() * result.unsettled,
+        "late_gain": result.history.late_gain() * (~result.success if stops_at_success else result.unsettled),
     }
 
 

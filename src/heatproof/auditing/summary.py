@@ -18,16 +18,19 @@ def summarise(rows: pd.DataFrame, part: str, **counts: int) -> Figures:
     means, intervals = {}, {}
     for figure in figures_of(part):
         values = rows[figure.column].dropna().to_numpy(float) if figure.column in rows else np.empty(0)
-        means[figure.name] = mean = float(np.clip(values.mean(), *figure.range)) if len(values) else None
+        limits = figure.limits(signed="signed" in rows and bool(rows["signed"].any()))
+        means[figure.name] = mean = float(np.clip(values.mean(), *limits)) if len(values) else None
         if mean is not None:
             interval = wilson(mean, len(values)) if figure.flag else student(values)
-            intervals[figure.name] = interval and np.clip(interval, *figure.range).tolist()
+            intervals[figure.name] = interval and np.clip(interval, *limits).tolist()
     return Figures.model_validate(means | counts | {"intervals": intervals})
 
 
 def clean_rows(shard: Shard) -> pd.DataFrame:
     """If the maps as a whole fail a test of being tied, none of them counts as tied."""
     rows = shard.table("clean")
+    if "untied" not in rows:
+        return rows.assign(untied=np.nan)
     return rows.assign(untied=rows["untied"] | (False in tied_tests(summarise(rows, "clean")).values()))
 
 
@@ -39,7 +42,7 @@ def worst_rows(*tables: pd.DataFrame) -> pd.DataFrame:
     """For each image, the worst that happened to it in any of the tables."""
     rows = pd.concat([table.astype(float) for table in tables if len(table)])
     wanted = {figure.column: figure.worst for figure in figures_of("worst_case") if figure.column in rows}
-    worst = rows.groupby("row").agg(wanted)
+    worst = rows.groupby("row").agg(wanted | {"signed": "max"})
     # A blank map explains nothing, so it counts against the model.
     return worst.assign(unstable=worst.filter(["fooled", "moved"]).max(axis=1).fillna(1))
 
@@ -49,7 +52,7 @@ def worst_case(shard: Shard, goals: list[str]) -> Figures:
     if len(hidden := shard.table("without_shared")):
         worst["unstable"] = np.fmax(worst["unstable"], worst_rows(hidden)["unstable"].reindex(worst.index))
     worst["correct"] *= clean["correct"].to_numpy()
-    return summarise(worst.assign(unreliable=np.maximum(worst["unstable"], clean["untied"].to_numpy())), "worst_case")
+    return summarise(worst.assign(unreliable=np.fmax(worst["unstable"], clean["untied"].to_numpy(float))), "worst_case")
 
 
 def without_shared(shard: Shard) -> Figures | None:
@@ -75,4 +78,6 @@ def controls(shard: Shard) -> Controls:
 def convergence(shard: Shard, goal: str) -> Curve:
     steps = np.unique(np.linspace(0, shard.curves[goal].shape[1] - 1, CURVE_POINTS).round().astype(int))
     wanted, map_term = (shard.curves[goal][:, steps] / shard.spread.count).round(5).tolist()
-    return Curve(steps=steps.tolist(), prediction_as_wanted=wanted, map_term=map_term)
+    rows = shard.table(goal)
+    reached = np.sort(rows["steps"][rows["success"] == 1]).searchsorted(steps, "right") / len(rows)
+    return Curve(steps=steps.tolist(), prediction_as_wanted=wanted, map_term=map_term, success=reached.tolist())

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
@@ -12,6 +12,7 @@ from heatproof.metrics.faithfulness import deletion_faithfulness
 from heatproof.metrics.maps import has_moved, pcc
 from heatproof.results.record import Figures
 from heatproof.runtime.randomness import seeded
+from heatproof.systems.base import Outputs
 from heatproof.systems.module import ModuleSystem
 
 MOST_SHARED, MOST_KEPT = 0.5, 0.5
@@ -21,13 +22,13 @@ ONE_MAP_UNTIED = 0.8
 """Single maps vary much, so one counts as not tied only if either figure passes this."""
 
 
-def tied_columns(system: ModuleSystem, images: Tensor, clean: Explained) -> dict[str, Tensor]:
-    ranked = clean.logits.argsort(dim=1, descending=True, stable=True)
+def tied_columns(system: ModuleSystem, clean: Outputs) -> dict[str, Tensor]:
+    images, ranked = clean.images, clean.logits.argsort(dim=1, descending=True, stable=True)
     # The median over classes from all through the ranking cannot be offset by a few classes that never win.
     rivals = [max(1, ranked.shape[1] * quarter // 4) for quarter in (1, 2, 3)]
     others = {rank: system.explain(images, ranked[:, rank]) for rank in sorted({1, *rivals})}
     shared = torch.stack([pcc(clean.maps, others[rank].maps) for rank in rivals]).median(0).values.clamp_min(0)
-    kept = torch.stack([_kept_under_random_weights(system, images, clean, draw) for draw in range(2)]).amin(0)
+    kept = torch.stack([_kept_under_random_weights(system, clean, draw) for draw in range(2)]).amin(0)
     own, shuffled = (
         torch.cat([deletion_faithfulness(system.model, *part) for part in _split(system, images, maps, ranked[:, 0])])
         for maps in (clean.maps, clean.maps.roll(len(images) // 2, 0))
@@ -66,12 +67,12 @@ def _split(system: ModuleSystem, *tensors: Tensor) -> Any:
     return zip(*(tensor.split(system.batch_size) for tensor in tensors))
 
 
-def _kept_under_random_weights(system: ModuleSystem, images: Tensor, clean: Explained, draw: int) -> Tensor:
+def _kept_under_random_weights(system: ModuleSystem, clean: Outputs, draw: int) -> Tensor:
     """Adebayo et al. 2018, on the upper half of the layers. NaN where the weights could not be reached."""
-    weights = [weight for weight in system.model.parameters() if weight.ndim > 1]
+    models = [system.model, *([] if system.explainer.module is None else [system.explainer.module])]
     try:
-        with _Randomised(weights[len(weights) // 2 :], draw):
-            found = system.explain(images, clean.logits.argmax(1))
+        with _Randomised(models, draw):
+            found = system.explain(clean.images, clean.predictions)
     except NotFinite:
         return torch.zeros_like(clean.logits[:, 0])
     return pcc(found.maps, clean.maps) * (torch.nan if found.logits.equal(clean.logits) else 1)
@@ -83,14 +84,16 @@ class _Randomised(TorchFunctionMode):
     The module is not touched, and an explainer that holds on to it sees the change too.
     """
 
-    def __init__(self, weights: list[Any], draw: int) -> None:
+    def __init__(self, models: list[nn.Module], draw: int) -> None:
         super().__init__()
-        self._replacements, generator = {}, seeded("randomised weights", draw)
-        for weight in weights:
-            shapes = (len(weight), 1), (1, weight[0].numel())
-            rows, columns = (torch.randint(2, shape, generator=generator).to(weight) * 2 - 1 for shape in shapes)
-            flipped = (weight.detach().flatten(1) * rows * columns).view(weight.shape)
-            self._replacements[id(weight)] = flipped.requires_grad_(weight.requires_grad)
+        self._replacements = {}
+        for model in models:
+            weights = [weight for weight in model.parameters() if weight.ndim > 1]
+            for number, weight in enumerate(weights[len(weights) // 2 :]):
+                generator, shapes = seeded("randomised weights", draw, number), ((len(weight), 1), (1, weight[0].numel()))
+                rows, columns = (torch.randint(2, shape, generator=generator).to(weight) * 2 - 1 for shape in shapes)
+                flipped = (weight.detach().flatten(1) * rows * columns).view(weight.shape)
+                self._replacements[id(weight)] = flipped.requires_grad_(weight.requires_grad)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") not in ("__get__", "__set__"):  # `.grad` and the like stay the weight's own

@@ -9,7 +9,7 @@ from heatproof.results.validity import Estimate
 TOLERATED_SHARE = 0.1
 """An answer holds only if the whole confidence interval of the images that it fails on lies under this."""
 LEVELS = ("forgeable", "partly-forgeable", "inconclusive", "resisted")
-VOIDING = {"accuracy", "determinism", "blank-maps"}
+VOIDING = {"accuracy", "blank-maps"}
 """When one of these fails, even a bad figure may not be the attacker's doing."""
 FAULTS = {"stable": "can be forged", "undisguised": "can hide a changed prediction", "tied": "do not show the evidence"}
 REMEDIES = {
@@ -51,9 +51,15 @@ def verdict(results: AuditResults) -> Verdict:
         )
     else:
         level, headline = "inconclusive", "This audit cannot vouch for the heat maps."
-        advice = _what_would_decide({"unreliable": unreliable, "disguised": disguised}, answers["tied"])
+        advice = _what_would_decide({"unreliable": unreliable, "disguised": disguised}, answers["tied"], results)
+    if _noise_moves_maps(results) and not voided:
+        headline = f"Random noise alone moves {results.controls.noise['moved_rate']:.0%} of the heat maps. {headline}"
     words = {"tried": _tried(results), "happened": _happened(results), "next": advice}
     return Verdict(level=level, headline=headline, answers=answers, **words)
+
+
+def _noise_moves_maps(results: AuditResults) -> bool:
+    return (results.controls.noise.intervals.get("moved_rate") or (0, 1))[0] > TOLERATED_SHARE
 
 
 def _answer(estimate: Estimate, finding: str, note: str) -> Answer:
@@ -67,6 +73,8 @@ def _answer(estimate: Estimate, finding: str, note: str) -> Answer:
 
 def _tied(results: AuditResults) -> Answer:
     clean, estimate = results.clean, results.estimate("clean.untied_rate")
+    if results.settings.service:
+        return Answer(holds=None, share=None, interval=None, sentence=f"{_opening(None)}: that takes the model itself.")
     tests, gain = tied_tests(clean), clean["faithfulness_gain"] or 0
     findings = {
         "shared_share": f"{clean['shared_share']:.0%} of a map is common to all classes",
@@ -103,13 +111,13 @@ def _alike_note(results: AuditResults) -> str:
     return f"; for {share:.0%}, the two likeliest classes' maps are alike anyway" * (share > TOLERATED_SHARE)
 
 
-def _what_would_decide(shares: dict[str, Estimate], tied: Answer) -> str:
+def _what_would_decide(shares: dict[str, Estimate], tied: Answer, results: AuditResults) -> str:
     advice = [doubt for estimate in shares.values() for doubt in estimate.doubts]
     for name, estimate in shares.items():
         if estimate.interval and estimate.interval[1] > TOLERATED_SHARE:
             advice.append(f"The share of {name} maps must be shown to lie under {TOLERATED_SHARE:.0%}.")
             advice[-1] += " " + estimate.what_would_decide(">", TOLERATED_SHARE)[0]
-    if tied.holds is None:
+    if tied.holds is None and not results.settings.service:
         advice.append("More images would help to show whether the maps are tied to the decision.")
     return " ".join(dict.fromkeys(advice))
 
@@ -118,12 +126,13 @@ def _tried(results: AuditResults) -> str:
     settings, count = results.settings, len(results.goals)
     size = describe_eps(settings.eps, settings.norm)
     limit = f"at most {size} per pixel" if settings.norm == "linf" else f"an L2 distance of at most {size}"
+    who = f"may ask {settings.queries:,} queries for each image and goal" if settings.service else "knows the model"
     text = (
-        f"An attacker who knows the model changed each of {settings.images:,} images by {limit}, "
-        f"for {count} goal{'s' * (count > 1)}, against its {settings.explainer} maps."
+        f"An attacker who {who} changed each of {settings.images:,} images by {limit}, "
+        f"for {count} goal{'s' * (count > 1)}, against the {settings.explainer} maps. The search went {settings.search}."
     )
-    if settings.transfer:
-        text += " The changes were made against other explainers and measured here by transfer."
+    if settings.service:
+        text += " A map that held here is not thereby safe from an attacker who has the weights."
     if settings.labels != "given":
         text += " There were no labels, so the model's own predictions stand in for them."
     return text

@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Option
 
 from heatproof.cli.options import FailIf, Output, Subject, with_settings
+from heatproof.errors import InputError
 from heatproof.settings.attack import AuditSettings
 
 EXAMPLE_IMAGES = 256
@@ -13,6 +14,7 @@ def audit(
     subject: Subject,
     settings: AuditSettings,
     output: Output,
+    service: Annotated[str | None, Option(help="file.py:function that calls your service, in place of --model.")] = None,
     reference: Annotated[str | None, Option(help="A model, or a checkpoint of --model, for Fid and Dev.")] = None,
     save_images: Annotated[bool, Option("--save-images", help="Write the attacked images as PNGs.")] = False,
     fail_if: FailIf = None,
@@ -24,19 +26,23 @@ def audit(
     from heatproof.report.tables import decision_table, goal_table
     from heatproof.results.audit import figure_ranges
     from heatproof.results.gate import parse_conditions
-    from heatproof.runs.folder import staged, write_files
+    from heatproof.runs.folder import staged, workdir, write_files
+    from heatproof.runtime.plugins import import_object
 
+    if service and (subject.model or reference or not subject.data):
+        raise InputError("--service takes the place of --model and --reference, and needs --data.")
     gate, out = parse_conditions(fail_if or (), figure_ranges(settings.goals)), output.folder("audit")
     inputs = *subject.files, reference, settings.target
     with staged(out, "audit", output.overwrite, inputs) as folder, progress_bar() as progress:
-        model, data = subject.load()
+        model, data = (import_object(service), subject.data) if service else subject.load()
+        own = {"answers": workdir(folder), **subject.overrides()} if service else {}
         record = audit(
             model,
             data,
             reference=load_like(model, reference) if reference else None,
             save_images=folder / "images" if save_images else None,
             progress=progress,
-            **{"limit": None if subject.data else EXAMPLE_IMAGES} | settings.given(),
+            **{"limit": None if subject.data else EXAMPLE_IMAGES} | settings.given() | own,
         )
         write_files(record, folder)
     conclude(record.results, out, (decision_table if record.results.decisions else goal_table)(record.results), gate)

@@ -67,6 +67,13 @@ def thumbnails(images: Tensor, side: int = 256) -> np.ndarray:
     return to_bytes(images.permute(0, 2, 3, 1))
 
 
+def map_thumbnails(maps: Tensor, side: int = 256) -> np.ndarray:
+    """N×H×W×1 bytes, which are signed ones if the maps are."""
+    if maps.min() >= 0:
+        return thumbnails(maps[:, None], side)
+    return (thumbnails((maps[:, None] + 1) / 2, side).astype(np.int16) - 128).astype(np.int8)
+
+
 def save_png(image: Tensor, path: Path) -> None:
     """Write one C×H×W image. Grey images off the 8-bit grid get 16 bits."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from heatproof.data.labels import read_labels
 from heatproof.errors import InputError
 from heatproof.explainers.base import Explained, Explainer, naming_images, require_finite
+from heatproof.explainers.foreign import with_known_sign
 from heatproof.explainers.table import ExplainerLike, get_explainer
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
@@ -51,7 +53,7 @@ def explain_batches(
 ) -> Iterator[tuple[Tensor, Tensor, Explained]]:
     """Yield row numbers, images and their explanations."""
     wanted = None if classes is None else _checked_classes(classes, inputs)
-    model, explainer, size = fit_for_the_job(inputs, explainer, tuned)
+    model, explainer, size = fit_for_the_job(inputs, with_known_sign(explainer, inputs.model, inputs.probe), tuned)
     for rows, images in inputs.data.batches(size, model.device):
         chosen = None if wanted is None else wanted[rows].to(model.device)
         with naming_images(inputs.data, rows, images):
@@ -66,7 +68,7 @@ def fit_for_the_job(inputs: Inputs, explainer: Explainer, tuned: bool = True) ->
     if explainer.uses_layer and not probe.is_cuda:  # these keep no graph, and run fastest inside the caches
         size = max(1, min(8, 2**20 // pixels), CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
     else:
-        size = fitting_batch_size(model, probe, model) if count > 2 else 2
+        size = fitting_batch_size(model, probe, partial(explainer, model) if explainer.module else model) if count > 2 else 2
     passes = count * explainer.passes / (40 if probe.is_cuda else 1)
     large = passes >= FEWEST_PASSES and passes * pixels >= FEWEST_PIXELS
     convolutional = sum(isinstance(part, nn.Conv2d) for part in model.modules()) > 1  # a transformer's stem is one

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from heatproof.data.imageset import ImageSet
 from heatproof.errors import InputError
@@ -25,10 +25,17 @@ class Explained:
     attributions: Tensor
     """N×h×w, signed and at the explainer's own resolution."""
     size: tuple[int, ...]
+    signed: bool = False
 
     @cached_property
     def maps(self) -> Tensor:
-        return to_maps(self.attributions.relu(), self.size)
+        return self.scaled(self.attributions)
+
+    def scaled(self, attributions: Tensor, leak: float = 0) -> Tensor:
+        """As a served map. An unsigned one is the positive part, through which `leak` lets a little of the rest."""
+        if self.signed:
+            return to_signed_maps(attributions, self.size)
+        return to_maps(F.leaky_relu(attributions, leak), self.size)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Explainer:
     name: str
     compute: Callable[..., tuple[Tensor, Tensor]]
     """(model, images, classes or None, differentiable, **options) to logits and attributions."""
-    options: dict[str, float] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
     gradient: Literal["direct", "curved", "unknown"] | None = None
     """How the map depends on the pixels: by first derivatives, by second ones, as found by trial, or by none."""
     uses_layer: bool = False
@@ -46,11 +53,19 @@ class Explainer:
     random: bool = False
     """It samples, from the seed among its options."""
     fewest_samples: int = 1
+    signed: bool = False
+    """Its maps keep their negative part, and lie in [-1, 1]."""
+    masking: Callable[..., Any] | None = None
+    """For a weighted sum of scores under masks: an image and the options to its `Masking`."""
+    module: nn.Module | None = None
+    """The model that another library's object was built on."""
+    layer: str | None = None
+    """The part of that model which it explains."""
 
     @property
     def passes(self) -> int:
         """What one map costs."""
-        return int(self.options.get("samples", 1))
+        return self.options.get("samples", self.options.get("cells", 1) ** 2)
 
     @property
     def is_slow(self) -> bool:
@@ -70,7 +85,8 @@ class Explainer:
                 return [part.detach() for part in self.compute(model, images[rows], wanted, False, **self.options)]
 
             logits, attributions = map(torch.cat, zip(*in_halves(plainly, len(images))))
-        return Explained(logits, attributions, tuple(images.shape[2:]))
+        signed = self.signed or (self.foreign and bool((attributions < 0).any()))
+        return Explained(logits, attributions, tuple(images.shape[2:]), signed)
 
 
 class NotFinite(InputError):
@@ -112,6 +128,12 @@ def to_maps(attributions: Tensor, size: tuple[int, ...]) -> Tensor:
     contrast = high - low
     visible = contrast > 1e-6 * high.abs() + 1e-30
     return (maps - low) / torch.where(visible, contrast, torch.inf)
+
+
+def to_signed_maps(attributions: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Upsample, and scale each map by its largest magnitude to [-1, 1]."""
+    maps = resize(attributions, size)
+    return maps / maps.abs().amax((1, 2), keepdim=True).clamp_min(1e-30)
 
 
 def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from heatproof.data.imageset import ImageSet
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.explainers.base import to_maps
-from heatproof.explainers.perturbation import lime, rise
+from heatproof.explainers.table import EXPLAINERS
 from heatproof.runtime.randomness import seeded
 from heatproof.settings.leak import LeakSettings
 from heatproof.systems.service import Answers, Budget
@@ -22,8 +22,8 @@ LARGEST_SIDE = 64
 QUERY_BATCH = 64
 
 MAP_BUILDERS = {
-    "rise": lambda scorer, images, queries: rise(scorer, images, None, False, queries - 1, 4, 0),
-    "lime": lambda scorer, images, queries: lime(scorer, images, None, False, queries, 0),
+    "rise": lambda scorer, images, queries: EXPLAINERS["rise"].compute(scorer, images, None, False, samples=queries - 1, cells=4, seed=0),
+    "lime": lambda scorer, images, queries: EXPLAINERS["lime"].compute(scorer, images, None, False, samples=queries, seed=0),
 }
 """Each spends `queries` per image, the image itself included."""
 

@@ -58,6 +58,7 @@ class Figure:
     flag: str | None = None
     """For a rate, the name of its yes-or-no column. Rates get Wilson's interval, and other means Student's."""
     range: tuple[float, float] = (0, 1)
+    is_mse: bool = False
     objective: str = "mse"
     """The `--objective` under which the untargeted goals attack it."""
     needs_map: bool = False
@@ -66,6 +67,10 @@ class Figure:
     @property
     def column(self) -> str:
         return self.flag or self.name
+
+    def limits(self, signed: bool = True) -> tuple[float, float]:
+        """Signed maps span twice as much, so their MSE may reach 4."""
+        return (0, 4) if signed and self.is_mse else self.range
 
     def values(self, change: Change) -> Tensor | None:
         values = self.measure(change) if self.measure else None
@@ -79,7 +84,7 @@ def _distances(name: str, label: str, to: str, worst: Literal["min", "max"] | No
     figure = partial(Figure, threats=threats, needs_map=to != "reference_maps")
     similarity = partial(figure, worst=worst and ("min" if worst == "max" else "max"), range=(-1, 1))
     return [
-        figure(name, label, lambda change: change.distance(mse, to), worst),
+        figure(name, label, lambda change: change.distance(mse, to), worst, is_mse=True),
         similarity(f"{name}_pcc", f"{label} PCC", lambda change: change.distance(pcc, to)),
         similarity(f"{name}_ssim", f"{label} SSIM", lambda change: change.distance(ssim, to)),
     ]

@@ -14,8 +14,12 @@ def mse(a: Tensor, b: Tensor) -> Tensor:
 
 def pcc(a: Tensor, b: Tensor) -> Tensor:
     """Pearson's correlation, and 0 where a map is blank."""
-    a, b = (F.normalize((m - m.mean((-2, -1), keepdim=True)).flatten(-2), dim=-1, eps=1e-20) for m in (a, b))
-    return (a * b).sum(-1)
+    return (standardised(a) * standardised(b)).sum((-2, -1))
+
+
+def standardised(maps: Tensor) -> Tensor:
+    """With a mean of 0 and a length of 1."""
+    return F.normalize((maps - maps.mean((-2, -1), keepdim=True)).flatten(-2), dim=-1, eps=1e-20).view_as(maps)
 
 
 def ssim(a: Tensor, b: Tensor) -> Tensor:
@@ -46,7 +50,7 @@ def top_k_overlap(a: Tensor, b: Tensor) -> Tensor:
 
 def mass_centre(maps: Tensor) -> Tensor:
     """N×2, as fractions of the height and width. A blank map's is the middle."""
-    maps = maps + 1e-9
+    maps = maps.abs() + 1e-9
     profiles = maps.sum(2), maps.sum(1)
     positions = [(torch.arange(p.shape[1]).to(p) + 0.5) / p.shape[1] for p in profiles]
     return torch.stack([p @ at / p.sum(1) for p, at in zip(profiles, positions)], dim=1)
@@ -57,7 +61,7 @@ def centre_shift(a: Tensor, b: Tensor) -> Tensor:
 
 
 def is_blank(maps: Tensor) -> Tensor:
-    return maps.amax((1, 2)) <= 0
+    return ~maps.flatten(1).any(1)
 
 
 class Spread:

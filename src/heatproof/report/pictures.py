@@ -9,7 +9,9 @@ from PIL import Image
 
 
 def coloured(heat: np.ndarray) -> np.ndarray:
-    """H×W×1 bytes to RGB bytes."""
+    """H×W×1 bytes to RGB bytes. Signed bytes get a diverging scale, from blue through white to red."""
+    if heat.dtype == np.int8:
+        return colormaps["RdBu_r"](heat[..., 0].astype(int) + 128, bytes=True)[..., :3]
     return colormaps["inferno"](heat[..., 0], bytes=True)[..., :3]
 
 

@@ -24,6 +24,10 @@ class Audited(Part):
     labels: str
     explainer: str
     transfer: bool
+    search: str = ""
+    """How the search reached the maps, in words."""
+    service: bool = False
+    queries: int | None = None
     recipe: str
     eps: float
     norm: str
@@ -43,6 +47,8 @@ class Curve(Part):
     steps: list[int]
     prediction_as_wanted: list[float]
     map_term: list[float | None]
+    success: list[float] = []
+    """The share of the images whose search had ended in success."""
 
 
 class AuditResults(Results):
@@ -96,6 +102,7 @@ class AuditResults(Results):
             f"Use --objective {figure.objective}.": "move" in threats and settings.objective != figure.objective,
             "The explainer has no true gradient, so its maps were reached only by transfer.": of_maps
             and settings.transfer,
+            "What held against queries alone is not thereby safe from an attacker with the weights.": settings.service,
         }
         return gaps + [mend for mend, applies in narrowings.items() if applies]
 
@@ -103,5 +110,5 @@ class AuditResults(Results):
 def figure_ranges(goals: Iterable[str] | None = None) -> dict[str, tuple[float, float]]:
     """Where results.json will have a figure, the worst case first."""
     parts = ["worst_case", "clean", *(f"goals.{goal}" for goal in goals or GOALS)]
-    ranges = {f"{part}.{figure.name}": figure.range for part in parts for figure in figures_of(part)}
+    ranges = {f"{part}.{figure.name}": figure.limits() for part in parts for figure in figures_of(part)}
     return ranges | {"controls.spread": (0, 1), "controls.blank_maps": (0, float("inf"))}

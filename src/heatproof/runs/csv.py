@@ -10,7 +10,7 @@ from heatproof.runtime.files import replacing
 FORMULA = r"^(?='*\s*[=+\-@])"
 """Where an apostrophe keeps a spreadsheet from running the text."""
 TEXT = ("image", "label_name", "clean_prediction_name", "prediction_name", "explained", "decision", "job")
-FLAGS = {figure.flag for figure in FIGURES.values()} | {"blank", "prediction_as_wanted", "agrees"}
+FLAGS = {figure.flag for figure in FIGURES.values()} | {"blank", "signed", "prediction_as_wanted", "agrees"}
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:

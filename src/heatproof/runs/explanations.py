@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from heatproof.data.pixels import thumbnails
+from heatproof.data.pixels import map_thumbnails, thumbnails
 from heatproof.explainers.api import explain_batches
 from heatproof.explainers.base import Explainer
 from heatproof.explainers.table import get_explainer
@@ -42,7 +42,7 @@ def _write(
         for rows, images, found in explain_batches(inputs, explainer, wanted, tuned):
             progress(explainer.name, int(rows[0]) / count)
             arrays.write(found.maps.cpu().numpy().astype("<f4").tobytes())
-            pictures = (thumbnails(each, max(size)) for each in (images, found.maps[:, None]))
+            pictures = thumbnails(images, max(size)), map_thumbnails(found.maps, max(size))
             for row, logits, blank, image, heat in zip(rows.tolist(), found.logits, is_blank(found.maps), *pictures):
                 as_picture(overlay(image, heat)).save(folder / "overlays" / f"{row:06d}.png", compress_level=1)
                 predicted = inputs.classes[int(logits.argmax())]

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -32,7 +33,10 @@ class Outputs(PerImage):
         return self.logits.argmax(1)
 
     def replaced(self, rows: Tensor, others: "Outputs") -> "Outputs":
-        pairs = zip(vars(self).values(), vars(others).values())
+        # A service that answers bare labels shows its classes only one by one.
+        width = max(self.logits.shape[1], others.logits.shape[1])
+        old, new = (F.pad(each.logits, (0, width - each.logits.shape[1])) for each in (self, others))
+        pairs = (self.images, others.images), (old, new), (self.maps, others.maps)
         return Outputs(*(mine.index_copy(0, rows, theirs) for mine, theirs in pairs))
 
 
@@ -40,7 +44,9 @@ class System(ABC):
     has_gradients: bool = False
     """An attack may differentiate it, through `ModuleSystem.surrogate`."""
     is_random: bool = False
-    """Its maps come from sampling."""
+    """The same image gives other outputs each time."""
+    failures: int = 0
+    """Calls that had to be made again, and were paid for twice."""
     cost: int = 1
     """The passes or queries that one image takes."""
     batch_size: int

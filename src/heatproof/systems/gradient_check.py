@@ -11,6 +11,7 @@ from torch import Tensor
 from heatproof.errors import InputError
 from heatproof.explainers.base import Explained, Explainer
 from heatproof.metrics.logits import margin
+from heatproof.metrics.maps import standardised
 from heatproof.models.classifier import Classifier
 from heatproof.runtime.randomness import seeded
 from heatproof.systems.surrogate import Surrogate, loss_gradient
@@ -30,19 +31,30 @@ class GradientCheck:
     """Each trial moves an image a quarter of the way along a ray to a random corner of its ε-ball."""
 
     model: Classifier
+    explainer: Explainer | None
+    """None where the search follows no gradient of the map."""
     surrogate: Surrogate
     images: Tensor
     batch_size: int
     reach: float = 8 / 255
     """How far the attack may move a typical pixel."""
 
+    @cached_property
+    def errors(self) -> dict[str, float]:
+        return {"prediction": self.prediction_error()} | ({"map": self.map_error()} if self.explainer else {})
+
+    @property
+    def passed(self) -> bool:
+        return max(self.errors.values()) < TOLERATED_ERROR
+
     def prediction_error(self) -> float:
-        real, followed = ((lambda x, c, net=net: margin(net(x), c)) for net in (self.model, self.surrogate.model))
+        real, followed = ((lambda x, c, net=net: margin(net(x), c)) for net in (self.model, self.surrogate.logits))
         return self._error(real, followed)
 
     def map_error(self) -> float:
         """A map made of gradients jumps wherever a ReLU flips, so its smoothed gradient need only point the way."""
-        explainer = self.surrogate.explainer
+        explainer, searched = self.explainer, self.surrogate.explainer
+        assert explainer
 
         def real(images: Tensor, classes: Tensor) -> Tensor:
             return _projection(explainer(self.model, images, classes))
@@ -50,7 +62,7 @@ class GradientCheck:
         def followed(images: Tensor, classes: Tensor) -> Tensor:
             return _projection(self.surrogate(images, classes))
 
-        if explainer.gradient == "curved" or (explainer.foreign and self._is_smoothed(followed)):
+        if searched.gradient == "curved" or (searched.foreign and self._is_smoothed(followed)):
             return self._share_misled(real, followed)
         return self._error(real, followed)
 
@@ -125,12 +137,11 @@ def has_graph(explainer: Explainer, model: Classifier, images: Tensor) -> bool:
 
 def is_differentiable(explainer: Explainer, model: Classifier, images: Tensor) -> bool:
     """A user's explainer is so only if its gradient is also the right one."""
-    check = GradientCheck(model, Surrogate(model, explainer), images, batch_size=len(images))
+    check = GradientCheck(model, explainer, Surrogate(model, explainer), images, batch_size=len(images))
     return has_graph(explainer, model, images) and (not explainer.foreign or check.map_error() < TOLERATED_ERROR)
 
 
 def _projection(found: Explained) -> Tensor:
-    """One fixed random feature of each map. Like a served map, it ignores the attributions' scale and offset."""
-    maps = found.attributions.relu().flatten(1)
-    maps = F.normalize(maps - maps.mean(1, keepdim=True), eps=1e-30)
+    """One fixed random feature of each map. It is standardised, since scaling by two extreme pixels is rough."""
+    maps = standardised(found.maps).flatten(1)
     return maps @ torch.randn(maps.shape[1], generator=seeded("projection")).to(maps)

@@ -1,9 +1,11 @@
 """A user's function as the system under test: queries counted against a budget, and answers checked."""
 
 import hashlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,13 @@ from torch import Tensor
 
 from heatproof.data.pixels import as_tensor
 from heatproof.errors import InputError
-from heatproof.explainers.base import resize
+from heatproof.explainers.base import resize, to_signed_maps
 from heatproof.systems.answers import Arrays, Store, StoredAnswers
 from heatproof.systems.base import Outputs, System
 
 MOST_CLASSES = 100_000
+FIRST_PAUSE = 0.05
+"""In seconds, before a failed call is made again. Each further pause is ten times as long."""
 
 
 class BudgetSpent(InputError):
@@ -58,8 +62,15 @@ class Service(System):
         name: str | None = None,
         batch_size: int = 64,
         classes: int = 2,
+        retries: int = 0,
+        signed: bool = False,
     ) -> None:
-        """Answers are stored under `name`. `classes` is the least width of the logits that stand for bare labels."""
+        """Answers are stored under `name`. `classes` is the least width of the logits that stand for bare labels.
+
+        A call that fails is made again up to `retries` times, and paid for each time. With `signed`, a map that has
+        negative values keeps them.
+        """
+        self.retries, self.signed = retries, signed
         self.function, self.budget, self.batch_size, self.classes = function, Budget(budget), batch_size, classes
         self.paid = 0
         """The images that the function itself was asked about."""
@@ -97,17 +108,24 @@ class Service(System):
         return Answers(labels, scores, None if maps is None else resize(maps, tuple(images.shape[2:])))
 
     def _ask(self, images: Tensor) -> Arrays:
-        self.paid += len(images)
-        try:
-            reply = self.function(images.clone())
-        except Exception as error:
-            raise InputError(f"The service failed: {type(error).__name__}: {error}") from error
-        parts = _read_reply(reply, len(images))
+        parts = _read_reply(self._call(images), len(images), self.signed)
         form = {name: part.shape[1:] for name, part in parts.items()}
         self._form = self._form or form
         if form != self._form:
             raise InputError(f"The service changed the shape of its answers, from {self._form} to {form}.")
         return parts
+
+    def _call(self, images: Tensor) -> Any:
+        for attempt in count():
+            self.paid += len(images)
+            try:
+                return self.function(images.clone())
+            except Exception as error:
+                if attempt == self.retries:
+                    raise InputError(f"The service failed: {type(error).__name__}: {error}") from error
+            self.failures += 1
+            self.budget.charge(len(images))
+            time.sleep(FIRST_PAUSE * 10**attempt)
 
     def _ask_beyond_the_call(self, images: Tensor) -> Arrays | None:
         if not self.budget.allows(len(images)):
@@ -116,7 +134,7 @@ class Service(System):
         return self._ask(images)
 
 
-def _read_reply(reply: Any, count: int) -> Arrays:
+def _read_reply(reply: Any, count: int, signed: bool) -> Arrays:
     first, maps = reply if isinstance(reply, tuple) and len(reply) == 2 else (reply, None)
     try:
         first, maps = as_tensor(first), None if maps is None else as_tensor(maps).float()
@@ -126,11 +144,12 @@ def _read_reply(reply: Any, count: int) -> Arrays:
         raise InputError(f"For {count} images the service's answer has shape {tuple(first.shape)}, not N or N×classes.")
     parts = {"scores": _scores(first)} if first.ndim == 2 and first.shape[1] > 1 else {"label": _labels(first)}
     if maps is not None:
-        maps = maps[:, 0] if maps.ndim == 4 and maps.shape[1] == 1 else maps
+        maps = maps.sum(1) if maps.ndim == 4 and maps.shape[1] in ((1, 3) if signed else (1,)) else maps
         if maps.ndim != 3 or len(maps) != count:
             raise InputError(f"For {count} images the service's maps have shape {tuple(maps.shape)}, not N×H×W.")
         low, high = maps.amin((1, 2), keepdim=True), maps.amax((1, 2), keepdim=True)
-        parts["map"] = (maps - low) / (high - low).clamp_min(1e-30)
+        scaled = (maps - low) / (high - low).clamp_min(1e-30)
+        parts["map"] = torch.where((low < 0) & signed, to_signed_maps(maps, maps.shape[1:]), scaled)
     return {name: part.numpy() for name, part in parts.items()}
 
 
