@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, unknown
 from heatproof.models.borrowing import in_mode, turn, watching
-from heatproof.models.layers import Layer, find_layer
+from heatproof.models.layers import Branch, Layer, find_layer
 from heatproof.models.outputs import Reader, first_reading, first_tensor, two_sided, with_tensor
 
 Statistic = float | Sequence[float] | Tensor | None
@@ -106,24 +107,37 @@ class Classifier(nn.Module):
 
     def layer_pass(self, images: Tensor, differentiable: bool = False) -> LayerPass:
         layer = self.explained_layer(images)
-        outputs = []
+        parts = [self.module.get_submodule(branch.name) for branch in layer.branches]
+        runs: Counter[nn.Module] = Counter()
+        captured: dict[Branch, Tensor] = {}
 
-        def capture(_: nn.Module, __: Any, output: Any) -> Any:
+        def capture(part: nn.Module, _: Any, output: Any) -> Any:
+            runs[part] += 1
+            branch = next((b for b, own in zip(layer.branches, parts) if own is part and b.run == runs[part] - 1), None)
+            if branch is None:
+                return None
             torch.set_grad_enabled(True)  # for a plain map, only the head needs a graph
             tensor = first_tensor(output)
             assert tensor is not None
-            exposed = tensor.relu() if layer.rectified else tensor
-            outputs.append(exposed if exposed.requires_grad else exposed.detach().requires_grad_())
+            exposed = tensor.relu() if branch.rectified else tensor
+            captured[branch] = exposed if exposed.requires_grad else exposed.detach().requires_grad_()
             # A later in-place ReLU gets a copy. The tiny offset lets the gradient through the layer's own ReLU.
-            return with_tensor(output, tensor, outputs[-1] + 1e-30 * layer.rectified)
+            return with_tensor(output, tensor, captured[branch] + 1e-30 * branch.rectified)
 
-        with watching([self.module.get_submodule(layer.name)], capture), torch.set_grad_enabled(differentiable):
+        with watching(set(parts), capture), torch.set_grad_enabled(differentiable):
             logits = self._run(images)
+        if any(runs[part] != branch.runs for branch, part in zip(layer.branches, parts)):
+            raise InputError(
+                f"How often layer {layer.name!r} runs depends on the batch, so it has no one grid to explain. "
+                "Let the model take all images in one call, or use an explainer that needs no layer, such as 'gradient'."
+            )
+        outputs = [captured[branch] for branch in layer.branches]
 
         def gradient(classes: Tensor) -> Tensor:
-            return at_least_float32(layer.as_grid(class_gradient(logits, classes, outputs[-1], differentiable)))
+            found = [class_gradient(logits, classes, by, differentiable, by is not outputs[-1]) for by in outputs]
+            return at_least_float32(layer.gradient_as_grid(*found))
 
-        return LayerPass(logits, at_least_float32(layer.as_grid(outputs[-1])), gradient)
+        return LayerPass(logits, at_least_float32(layer.as_grid(*outputs)), gradient)
 
     def explained_layer(self, images: Tensor) -> Layer:
         key = tuple(images.shape[1:])
@@ -196,13 +210,13 @@ def as_classifier(model: nn.Module) -> Classifier:
     return model if isinstance(model, Classifier) else Classifier(model)
 
 
-def class_gradient(logits: Tensor, classes: Tensor, by: Tensor, differentiable: bool) -> Tensor:
-    """Zero where a model cuts its own graph, which the audit's checks then report."""
+def class_gradient(logits: Tensor, classes: Tensor, by: Tensor, differentiable: bool, again: bool = False) -> Tensor:
+    """Zero where a model cuts its own graph, which the audit's checks then report. `again` keeps the graph."""
     if not logits.requires_grad:
         return torch.zeros_like(by)
     with torch.enable_grad():
         chosen = logits.gather(1, classes[:, None]).sum()
-    return torch.autograd.grad(chosen, by, create_graph=differentiable, materialize_grads=True)[0]
+    return torch.autograd.grad(chosen, by, None, differentiable or again, differentiable, materialize_grads=True)[0]
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
