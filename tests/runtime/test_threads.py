@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from helpers import tiny_cnn
+from torch import nn
 
 import heatproof as hp
+from heatproof.models.borrowing import in_mode
 
 
 @pytest.mark.parametrize("count", [8, 700])
@@ -37,3 +39,36 @@ def test_a_thread_that_serves_predictions_does_not_disturb_a_map():
 def test_the_lock_does_not_keep_a_classifier_from_compiling(model, images):
     expected = model(images)  # the first pass learns how to read the output
     assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(images), expected)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_threads_on_different_models_do_not_wait_for_each_other(training):
+    first, second, images = tiny_cnn().train(training), tiny_cnn().train(training), torch.rand(2, 1, 28, 28)
+    alone, finished = hp.explain(second, images), []
+
+    def explain_the_second():
+        return hp.explain(hp.Classifier(second).clone(), images)
+
+    with ThreadPoolExecutor(1) as pool:
+        first[-1].register_forward_hook(lambda *_: finished.append(pool.submit(explain_the_second).result(60)))
+        hp.explain(first, images)
+    assert finished and all(torch.equal(maps, alone) for maps in finished)
+
+
+def test_a_shared_part_stays_in_evaluation_mode_until_the_last_thread_leaves():
+    trunk = tiny_cnn().train()
+    entered, leave = threading.Event(), threading.Event()
+
+    def borrow():
+        with in_mode(nn.Sequential(trunk), False):
+            entered.set()
+            leave.wait(60)
+
+    with ThreadPoolExecutor(1) as pool:
+        with in_mode(nn.Sequential(trunk, nn.Identity()), False):
+            pool.submit(borrow)
+            assert entered.wait(60)
+        modes, twin = [part.training for part in trunk.modules()], hp.Classifier(trunk).clone()
+        leave.set()
+    assert not any(modes)
+    assert all(part.training for part in (*trunk.modules(), *twin.module.modules()))

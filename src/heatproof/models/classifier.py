@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, unknown
-from heatproof.models.borrowing import in_mode, turn, watching
+from heatproof.models.borrowing import in_mode, owners_copy, watching
 from heatproof.models.layers import Branch, Layer, find_layer
 from heatproof.models.outputs import Reader, first_reading, first_tensor, two_sided, with_tensor
 
@@ -163,12 +163,12 @@ class Classifier(nn.Module):
 
     def clone(self, sharing: bool = False) -> Self:
         """A copy in float32. With `sharing` its weights are frozen views of these, to be replaced but never written."""
-        with turn:
-            # weight_norm leaves tensors that deepcopy refuses.
-            made = {id(v): v.detach() for part in self.modules() for v in vars(part).values() if isinstance(v, Tensor)}
-            if sharing:
-                made |= {id(w): nn.Parameter(w.detach(), False) for w in self.parameters() if type(w) is nn.Parameter}
-            return copy.deepcopy(self, made).float()
+        # weight_norm leaves tensors that deepcopy refuses.
+        held = [value for part in self.modules() for value in list(vars(part).values())]
+        made = {id(value): value.detach() for value in held if isinstance(value, Tensor)}
+        if sharing:
+            made |= {id(w): nn.Parameter(w.detach(), False) for w in self.parameters() if type(w) is nn.Parameter}
+        return owners_copy(self, made).float()
 
     def thawed(self) -> Self:
         """Ready to train. Layers that the user froze stay so, unless all were, as for inference."""
