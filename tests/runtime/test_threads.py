@@ -72,3 +72,15 @@ def test_a_shared_part_stays_in_evaluation_mode_until_the_last_thread_leaves():
         leave.set()
     assert not any(modes)
     assert all(part.training for part in (*trunk.modules(), *twin.module.modules()))
+
+
+def test_evaluating_guards_batch_norm_from_code_that_calls_the_module_itself():
+    model, images = hp.Classifier(tiny_cnn().train()), torch.rand(4, 1, 28, 28)
+    before = copy.deepcopy(model.module.state_dict())
+    with pytest.raises(KeyError), ThreadPoolExecutor(1) as pool, model.evaluating():
+        assert torch.equal(model.module(images), model(images))
+        pool.submit(model.layer_pass, images).result(60)
+        model.module(images)
+        raise KeyError
+    torch.testing.assert_close(model.module.state_dict(), before)
+    assert all(part.training for part in model.module.modules())

@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
@@ -151,6 +151,10 @@ class Classifier(nn.Module):
             return bool(self.explained_layer(images))
         except InputError:
             return False
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Hold the module in evaluation mode, for code that may call it directly."""
+        return in_mode(self.module, False)
 
     @contextmanager
     def learning(self, enabled: bool = True) -> Iterator[None]:
