@@ -94,9 +94,14 @@ def test_class_0_of_one_logit_explains_its_negation(images, after):
 
 @pytest.mark.parametrize("classes", [1, 2, 3, 1000])
 def test_any_number_of_classes_gets_a_full_audit(images, classes):
-    found = hp.audit(tiny_cnn(classes), images, steps=2).to_dict()
+    net, count = tiny_cnn(classes), max(classes, 2)
+    scores = net(images)
+    labels = (scores[:, 0] > 0).long() if classes == 1 else scores.argmax(1)
+    labels[:2] = (labels[:2] + 1) % count
+    found = hp.audit(net, images, labels, steps=2).to_dict()
     assert len(found["goals"]) == 8
-    assert found["clean"]["accuracy"] == 1
+    assert found["settings"]["classes"] == count
+    assert found["clean"]["accuracy"] == pytest.approx(4 / 6)
 
 
 @pytest.mark.parametrize(

@@ -57,3 +57,16 @@ def test_an_unknown_label_is_refused(images):
             hp.Classifier(tiny_cnn(), classes=FINDINGS).decision(label)
     with pytest.raises(hp.InputError, match="no label 3"):
         hp.Classifier(tiny_cnn()).decision(3)(images)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_sigmoid_that_is_out_of_sight_is_undone(images):
+    net = tiny_cnn()
+    averaged = Wrapped(after=lambda z: (z.div(9).sigmoid() + z.div(9).sigmoid()) / 2 * 0.999999)
+    for module, expected in (
+        (torch.jit.script(torch.nn.Sequential(net, torch.nn.Sigmoid())), net(images)),
+        (averaged, Wrapped()(images) / 9),
+    ):
+        model = hp.Classifier(module)
+        assert torch.allclose(model(images), expected, atol=1e-4)
+        assert model.multi_label

@@ -14,6 +14,7 @@ from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
 Setting = tuple[nn.Module, str]
+_CHECKPOINTING = ("grad_checkpointing", "gradient_checkpointing")
 
 _books = threading.Condition()
 """Guards the two tables below, and is never held during a pass."""
@@ -41,8 +42,13 @@ def watching(parts: Iterable[nn.Module], hook: Callable[[nn.Module, Any, Any], A
 
 @contextmanager
 def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
-    """Threads share the mode without waiting, and the last to leave puts the owner's back."""
-    wanted = [((part, "training"), training) for part in module.modules()]
+    """Threads share the mode without waiting, and the last to leave puts the owner's back.
+
+    Gradient checkpointing is off meanwhile, since it would run layers again after the mode is put back.
+    """
+    parts = list(module.modules())
+    wanted = [((part, "training"), training) for part in parts]
+    wanted += [((part, name), False) for part in parts for name in _CHECKPOINTING if name in part.__dict__]
     lock, settings = (nullcontext(), {}) if torch.compiler.is_compiling() else (_books, _settings)  # neither traces
     with lock:
         changes = [(key, value) for key, value in wanted if key in settings or getattr(*key, value) != value]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, unknown
+from heatproof.models.backprop import Obstacles
 from heatproof.models.borrowing import in_mode, owners_copy, watching
 from heatproof.models.layers import Branch, Layer, find_layer
 from heatproof.models.outputs import Reader, first_reading, first_tensor, two_sided, with_tensor
@@ -71,6 +72,7 @@ class Classifier(nn.Module):
             self.register_buffer("std", _per_channel("std", std, 1).to(device), persistent=False)
         if (self.std <= 0).any():
             raise InputError(f"Every value of std must be above 0, but it is {std}.")
+        self._labels = self.classes
         self._learning = False
         self._reader: Reader | None = None
         self._layers: dict[tuple[int, ...], Layer] = {}
@@ -94,7 +96,7 @@ class Classifier(nn.Module):
         name = self.classes[number] if self.classes else str(number)
         one = copy.copy(self)
         one._modules, one._buffers, one._layers = dict(self._modules), dict(self._buffers), {}
-        one.label, one.classes, one.multi_label = number, (f"not {name}", name), False
+        one.label, one._labels, one.classes, one.multi_label = number, self.classes, (f"not {name}", name), False
         return one
 
     def as_logits(self, scores: Tensor) -> Tensor:
@@ -143,6 +145,9 @@ class Classifier(nn.Module):
         key = tuple(images.shape[1:])
         if key not in self._layers or self.layer not in (None, self._layers[key].name):
             with self.learning(False):
+                if self._reader is None:  # a first pass may run the module more than once
+                    with torch.no_grad():
+                        self._run(images[:1])
                 self._layers[key] = find_layer(self.module, self._run, images[:1], self.layer)
         return self._layers[key]
 
@@ -187,19 +192,27 @@ class Classifier(nn.Module):
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.layer if self.label is None else (self.layer, self.label)).encode())
-        for tensor in (self.mean, self.std, *self.module.state_dict().values()):
-            digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
+        for value in (self.mean, self.std, *self.module.state_dict().values()):
+            for tensor in value if isinstance(value, tuple) else [value]:  # a quantised layer packs its weights
+                if isinstance(tensor, Tensor):
+                    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach()
+                    digest.update(plain.float().cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
     def _run(self, images: Tensor) -> Tensor:
         inputs = self._standardise(images)
         with in_mode(self.module, self._learning):
-            if self._reader is None:
-                scores, self._reader, sigmoids = first_reading(self.module, inputs)
-                self.multi_label |= sigmoids and self.label is None
-            else:
-                scores = self._reader(self.module, inputs)
+            scores = self._first_scores(inputs) if self._reader is None else self._reader(self.module, inputs)
         return self.as_logits(at_least_float32(scores))
+
+    def _first_scores(self, inputs: Tensor) -> Tensor:
+        """Learn how the module's output is read."""
+        names = self.classes if self.label is None else self._labels
+        with Obstacles(self.module) as obstacles:
+            scores, reader, sigmoids = first_reading(self.module, inputs, len(names) if names else None)
+        self.multi_label |= sigmoids and self.label is None
+        self._reader = obstacles.around(reader)
+        return scores if self._reader is reader else self._reader(self.module, inputs)
 
     def _standardise(self, images: Tensor) -> Tensor:
         inputs = (images - self.mean) / self.std

@@ -5,32 +5,52 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from heatproof.errors import InputError
+from heatproof.errors import InputError, listing
+from heatproof.models import embeddings
+from heatproof.models.borrowing import watching
+from heatproof.models.tracing import Trace
 
 Reader = Callable[[Callable[[Tensor], Any], Tensor], Tensor]
 """Calls a module on a batch and returns N×K scores."""
+_LOGITS = ("logits", "out", "output", "scores")
+_EMBEDDINGS = ("image_embeds", "pooler_output", "last_hidden_state", "embedding", "embeddings", "features")
+_ASIDES = ("hidden_states", "attentions")
 
 
-def first_reading(module: Callable[[Tensor], Any], inputs: Tensor) -> tuple[Tensor, Reader, bool]:
+def first_reading(module: nn.Module, inputs: Tensor, classes: int | None) -> tuple[Tensor, Reader, bool]:
     """The scores, how to read them from now on, and whether there are several with a sigmoid each.
 
     Probabilities saturate and hide gradients, so a module that returns them is read before its softmax.
     """
-    with _Squashes() as squashes:
+    backbones, features = embeddings.declared_backbones(module), {}
+    with watching(backbones, lambda part, _, output: features.update({part: output})), _Squashes() as squashes:
         output = module(inputs)
-    # An embedding that is returned beside the logits has been through a linear layer since.
-    spot = next((at for at, each in enumerate(_tensors(output)) if all(each is not x for x in squashes.embeddings)), 0)
+    if isinstance(output, Mapping) and set(output) & set(_EMBEDDINGS) and set(output) <= {*_EMBEDDINGS, *_ASIDES}:
+        raise embeddings.refusal(f"its output holds only {listing(output)}")
+    spot = 0
+    if len(_tensors(output)) > 1:
+        trace, tensors = _traced(module, inputs)
+        spot = embeddings.logits_among(tensors, [trace.node(each) for each in tensors], classes)
     scores = _scores(output, spot, inputs)
+    for part, embedding in features.items():
+        if isinstance(embedding, Tensor) and embedding.flatten().equal(scores.flatten()):
+            raise embeddings.refusal(backbones[part])
+    if classes is None and scores.shape[1] == squashes.normalised >= embeddings.NARROWEST:
+        evidence = f"no layer weighs its {scores.shape[1]} normalised features (if they are logits, name the `classes`)"
+        raise embeddings.refusal(evidence)
     where = "squashed" if squashes.ended_in(scores) else "linear" if squashes.squashed_by_hand(scores) else None
     if where:
         logits = squashes.last[where].reshape(len(inputs), -1)
         return logits, partial(_read_inside, where), logits.shape[1] > 1 and _is_sigmoid(logits, scores)
-    sums_to_one = torch.allclose(scores.float().sum(1), torch.ones(1, device=scores.device), atol=1e-4)
-    if scores.shape[1] > 1 and sums_to_one and scores.min() >= 0:
-        return _centred_logarithm(scores), partial(_read_logarithm, spot), False
+    if scores.min() >= 0 and scores.max() <= 1 + 1e-4:
+        several = scores.shape[1] > 1
+        if several and torch.allclose(scores.float().sum(1), torch.ones(1, device=scores.device), atol=1e-4):
+            return _centred_logarithm(scores), partial(_read_through, _centred_logarithm, spot), False
+        if _follows_a_sigmoid(module, inputs, spot):  # inside TorchScript, or averaged over an ensemble
+            return _log_odds(scores), partial(_read_through, _log_odds, spot), several
     return scores, partial(_read_returned, spot), False
 
 
@@ -58,8 +78,8 @@ def _tensors(output: Any) -> list[Tensor]:
     if hasattr(output, "logits"):
         output = output.logits
     elif isinstance(output, Mapping):
-        named = (output[key] for key in ("logits", "out", "output", "scores") if key in output)
-        output = next(named, list(output.values()))
+        rest = [value for key, value in output.items() if key not in _EMBEDDINGS]
+        output = next((output[key] for key in _LOGITS if key in output), rest or list(output.values()))
     items = [item for item in output if getattr(item, "ndim", 0)] if isinstance(output, tuple | list) else [output]
     return [item for item in items if isinstance(item, Tensor) and item.is_floating_point()]
 
@@ -85,8 +105,27 @@ def _read_inside(where: str, module: Callable[[Tensor], Any], inputs: Tensor) ->
     return squashes.last[where].reshape(len(inputs), -1)
 
 
-def _read_logarithm(spot: int, module: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
-    return _centred_logarithm(_read_returned(spot, module, inputs))
+def _read_through(inverse: Callable, spot: int, module: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
+    return inverse(_read_returned(spot, module, inputs))
+
+
+def _traced(module: nn.Module, inputs: Tensor) -> tuple[Trace, list[Tensor]]:
+    with torch.inference_mode(False), torch.no_grad():
+        images = inputs[:1].clone()
+        with Trace(images) as trace:
+            return trace, _tensors(module(images))
+
+
+def _follows_a_sigmoid(module: nn.Module, inputs: Tensor, spot: int) -> bool:
+    trace, tensors = _traced(module, inputs)
+    end = trace.node(tensors[spot])
+    steps = list(embeddings.last_steps(end, until="sigmoid")) if end else []
+    unsquashed = any(node.kind in ("multiply", "resample") for node in steps)  # then the sigmoid is only a gate
+    return not unsquashed and any(node.operator == "sigmoid" for node in steps)
+
+
+def _log_odds(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp_min(1e-37).log() - (1 - probabilities).clamp_min(1e-37).log()
 
 
 def _centred_logarithm(probabilities: Tensor) -> Tensor:
@@ -99,12 +138,13 @@ def _is_sigmoid(logits: Tensor, scores: Tensor) -> bool:
 
 
 class _Squashes(TorchFunctionMode):
-    """Notes the input and result of the last softmax or sigmoid, and of the last linear layers."""
+    """Notes the input and result of the last softmax or sigmoid, and of the last linear layer."""
 
     def __init__(self) -> None:
         super().__init__()
         self.last: dict[str, Tensor] = {}
-        self.embeddings: list[Tensor] = []
+        self.normalised = 0
+        """The width of the last normalisation, unless a layer has weighed its features since."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -113,7 +153,10 @@ class _Squashes(TorchFunctionMode):
             self.last |= {"squashed": args[0], "result": result}
         elif name == "linear":
             self.last["linear"] = result
-            self.embeddings = [*self.embeddings[-7:], *args[:1]]
+        if name in ("linear", "conv1d", "conv2d", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum", "cdist"):
+            self.normalised = 0
+        elif name in ("batch_norm", "group_norm", "layer_norm", "rms_norm", "normalize", "norm") and args:
+            self.normalised = args[0].shape[1 if name in ("batch_norm", "group_norm") else -1]
         return result
 
     def ended_in(self, scores: Tensor) -> bool:

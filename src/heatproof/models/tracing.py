@@ -46,6 +46,7 @@ class Node:
     tensor: Tensor
     positions: Tensor | None
     parents: Sequence["Node"]
+    operator: str
     kind: str
     bit: int
     lineage: int
@@ -71,7 +72,7 @@ class Trace(TorchDispatchMode):
         self.steered = False
         """The pass drew a random number, or read one off the image, so another pass may take another course."""
         self._latest: dict[int, Node] = {}
-        self._pixels = self._add(images, at.of_pixels(images.shape), [], "keep")
+        self._pixels = self._add(images, at.of_pixels(images.shape), [])
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -102,17 +103,19 @@ class Trace(TorchDispatchMode):
             except (_Unknown, RuntimeError, IndexError):
                 found, lost = [], name if any(node.placed for node in parents) else lost
         for output, positions in zip(outputs, [*found, *[None] * len(outputs)]):
-            node = self._add(output, positions, parents, kind)
+            node = self._add(output, positions, parents, name, kind)
             node.lost = lost if lost and not node.placed else None
             if func._schema.is_mutable and output._base is not None and torch.Tag.inplace_view not in func.tags:
                 self._write_through(node, output._base)
         return result
 
-    def _add(self, tensor: Tensor, positions: Tensor | None, parents: Sequence[Node], kind: str) -> Node:
+    def _add(
+        self, tensor: Tensor, positions: Tensor | None, parents: Sequence[Node], operator: str = "", kind: str = "keep"
+    ) -> Node:
         lineage = bit = 1 << len(self.nodes)
         for parent in parents:
             lineage |= parent.lineage
-        node = self._latest[id(tensor)] = Node(tensor, positions, parents, kind, bit, lineage)
+        node = self._latest[id(tensor)] = Node(tensor, positions, parents, operator, kind, bit, lineage)
         self.nodes.append(node)
         return node
 
@@ -179,7 +182,7 @@ class Trace(TorchDispatchMode):
             positions.copy_(self._positions(base))
             offset = part.storage_offset() - base.storage_offset()
             positions.as_strided(part.shape, part.stride(), offset).copy_(view.positions)
-        self._add(base, positions, [view, before] if before else [view], "keep").lost = view.lost
+        self._add(base, positions, [view, before] if before else [view]).lost = view.lost
 
     def _recognise(self, tensor: Tensor) -> None:
         """Take up the trail again at a copy of the image that was filtered in NumPy or by a Fourier transform."""
@@ -187,7 +190,7 @@ class Trace(TorchDispatchMode):
         if tensor.shape != pixels.tensor.shape or (node and (node.placed or node.lost == "grid_sampler_2d")):
             return
         if torch.stack([each[0].float().mean(0).flatten() for each in (tensor, pixels.tensor)]).corrcoef()[0, 1] > 0.8:
-            self._add(tensor, pixels.positions, [node or pixels], "keep")
+            self._add(tensor, pixels.positions, [node or pixels])
 
 
 class _Unknown(Exception):
