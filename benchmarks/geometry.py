@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 import heatproof as hp
-from heatproof.models.classifier import as_classifier
+from heatproof.models.classifier import Classifier, as_classifier
 
 
 @dataclass
@@ -27,7 +27,24 @@ class Geometry:
 
 def check_geometry(model: torch.nn.Module, shape: tuple[int, int, int]) -> Geometry:
     """For images of `shape`, C×H×W. It takes ten forward passes, and wants a grid of 3×3 or more."""
-    model, generator = as_classifier(model), torch.Generator().manual_seed(0)
+    model = as_classifier(model)
+    found = _plant_patches(model, shape)
+    return _plant_patches(_calibrated(model, shape), shape) if found.verdict == "unclear" else found
+
+
+def _calibrated(model: Classifier, shape: tuple[int, int, int]) -> Classifier:
+    """A copy whose BatchNorm has seen images, without which a random network's signal may die out."""
+    model = model.clone()
+    for part in model.modules():
+        if isinstance(part, torch.nn.modules.batchnorm._BatchNorm):
+            part.momentum, part.eps = 1.0, 1e-8
+    with torch.no_grad(), model.learning():
+        model(torch.rand(4, *shape, generator=torch.Generator().manual_seed(1)))
+    return model
+
+
+def _plant_patches(model: Classifier, shape: tuple[int, int, int]) -> Geometry:
+    generator = torch.Generator().manual_seed(0)
     plain = 0.4 + 0.2 * torch.rand(1, *shape, generator=generator)
     try:
         layer = model.explained_layer(plain)

@@ -146,9 +146,9 @@ class _Pass:
         if first is None:
             raise InputError(f"Found no layer with a grid of activations. {_MEND} TorchScript hides a model's layers.")
         chosen = [first]
-        while other := _best([each for each in usable if self._is_beside(each.node, chosen)]):
+        while other := _best([each for each in usable if self._is_another_branch(each.node, chosen)]):
             chosen.append(other)
-        unseen = any(self._is_beside(each.node, chosen) and _is_hidden(each) for each in usable)
+        unseen = any(self._is_another_branch(each.node, chosen) and _is_hidden(each) for each in usable)
         if unseen or any(self._goes_around(node, chosen) for node in self.trace.nodes):
             raise InputError(
                 f"The decision also comes through a branch that goes around layer {first.name!r}, as in a multi-scale "
@@ -188,6 +188,14 @@ class _Pass:
 
     def _is_beside(self, node: Node, chosen: Sequence[_Output]) -> bool:
         return self._reaches_logits(node) and not any(node.feeds(each.node) or each.node.feeds(node) for each in chosen)
+
+    def _is_another_branch(self, node: Node, chosen: Sequence[_Output]) -> bool:
+        """The keys and queries of one attention are none."""
+        if not self._is_beside(node, chosen):
+            return False
+        after = (later for later in self.trace.nodes if node.feeds(later))
+        meeting = next((later for later in after if any(each.node.feeds(later) for each in chosen)), node)
+        return not (meeting.kind in ("attend", "multiply") and meeting.placed)
 
     def _goes_around(self, node: Node, chosen: Sequence[_Output]) -> bool:
         """Whether other features are pooled here, or joined to the chosen ones. A residual shortcut is neither."""

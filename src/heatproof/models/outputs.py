@@ -16,8 +16,8 @@ from heatproof.models.tracing import Trace
 Reader = Callable[[Callable[[Tensor], Any], Tensor], Tensor]
 """Calls a module on a batch and returns N×K scores."""
 _LOGITS = ("logits", "out", "output", "scores")
-_EMBEDDINGS = ("image_embeds", "pooler_output", "last_hidden_state", "embedding", "embeddings", "features")
-_ASIDES = ("hidden_states", "attentions")
+_EMBEDDINGS = ("image_embeds", "pooler_output", "embedding", "embeddings", "features")
+_ASIDES = ("last_hidden_state", "hidden_states", "attentions")
 
 
 def first_reading(module: nn.Module, inputs: Tensor, classes: int | None) -> tuple[Tensor, Reader, bool]:

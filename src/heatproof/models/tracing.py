@@ -19,13 +19,14 @@ _NAMED = {
     "hardsigmoid hardtanh leaky_relu elu celu gelu silu mish softplus _prelu_kernel log_sigmoid_forward threshold "
     "rrelu_with_noise masked_fill floor_divide fake_quantize_per_tensor_affine_cachemask",
     "reshape": "view _unsafe_view _reshape_alias squeeze unsqueeze",
-    "move": "transpose t repeat index index_select gather im2col pixel_shuffle pixel_unshuffle channel_shuffle",
+    "move": "transpose t rot90 repeat index index_select gather im2col pixel_shuffle pixel_unshuffle channel_shuffle",
     "turn": "roll flip",
     "reduce": "mean sum nansum amax amin max min median var std var_mean std_mean linalg_vector_norm logsumexp prod",
     "multiply": "mm bmm addmm baddbmm",
     "blank": "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full",
     "join": "cat stack",
     "resample": "convolution _convolution",
+    "fold": "col2im",
     "copy": "copy",
     "restride": "as_strided",
 }
@@ -151,6 +152,8 @@ class Trace(TorchDispatchMode):
             case "restride":
                 laid_out = torch.empty_strided(args[0].shape, args[0].stride(), dtype=positions.dtype, device="cpu")
                 return laid_out.copy_(positions).as_strided(*args[1:], **kwargs)
+            case "fold":
+                return func(positions, *args[1:]) / func(torch.ones_like(positions), *args[1:])
             case "pad":
                 return at.padded(positions, args[1])
             case "attend":  # the result for each query belongs where the query does
