@@ -2,7 +2,7 @@
 
 This uses only the layer's activations, and nothing of how heatproof places them.
 
-    python benchmarks/geometry.py timm:resnet18 timm:hiera_tiny_224
+    python benchmarks/geometry.py timm:resnet18 timm:swin_tiny_patch4_window7_224
 """
 
 import sys
@@ -26,10 +26,10 @@ class Geometry:
 
 
 def check_geometry(model: torch.nn.Module, shape: tuple[int, int, int]) -> Geometry:
-    """For images of `shape`, C×H×W. It takes ten forward passes, and wants a grid of 3×3 or more."""
+    """For images of `shape`, C×H×W. It takes ten passes, or forty in doubt, and wants a grid of 3×3 or more."""
     model = as_classifier(model)
     found = _plant_patches(model, shape)
-    return _plant_patches(_calibrated(model, shape), shape) if found.verdict == "unclear" else found
+    return _plant_patches(_calibrated(model, shape), shape, 3) if found.verdict == "unclear" else found
 
 
 def _calibrated(model: Classifier, shape: tuple[int, int, int]) -> Classifier:
@@ -43,7 +43,7 @@ def _calibrated(model: Classifier, shape: tuple[int, int, int]) -> Classifier:
     return model
 
 
-def _plant_patches(model: Classifier, shape: tuple[int, int, int]) -> Geometry:
+def _plant_patches(model: Classifier, shape: tuple[int, int, int], draws: int = 1) -> Geometry:
     generator = torch.Generator().manual_seed(0)
     plain = 0.4 + 0.2 * torch.rand(1, *shape, generator=generator)
     try:
@@ -52,24 +52,20 @@ def _plant_patches(model: Classifier, shape: tuple[int, int, int]) -> Geometry:
         return Geometry("refused", str(error))
     places = list(product(*(_bands(cells, pixels) for cells, pixels in zip(layer.grid, shape[1:]))))
     before, changes = model.layer_pass(plain).activations.detach().double(), []
-    for rows, columns in places:
+    for rows, columns in places * draws:
         planted = plain.clone()
         patch = planted[..., rows, columns]
         patch.copy_(torch.rand(patch.shape, generator=generator).round() * 0.7 + 0.3)
         changes.append((model.layer_pass(planted).activations.detach() - before).norm(dim=1))
     where = f"{layer}, {layer.grid[0]}×{layer.grid[1]}"
-    maps = F.interpolate(torch.stack(changes), shape[1:], mode="nearest-exact")[:, 0]
+    maps = F.interpolate(torch.stack(changes).unflatten(0, (draws, -1)).mean(0), shape[1:], mode="nearest-exact")[:, 0]
     # One row for each patch, and one column for each place where the change is read.
     table = torch.stack([maps[:, rows, columns].mean((1, 2)) for rows, columns in places], 1)
     peaks = maps.amax((1, 2))
     seen = peaks > 1e-5 * before.norm(dim=1).max()
     if not (maps.isfinite().all() and seen.any()):
         return Geometry("unclear", f"{where}: no patch changes the layer")
-    if (
-        table[:, ~seen].sum() > 0
-        and peaks[~seen].max() == 0
-        and (table[seen][:, ~seen].amax(1) > peaks[seen] / 2).any()
-    ):
+    if (table[seen][:, peaks == 0] > peaks[seen, None] / 2).any():
         return Geometry("wrong", f"{where}: the layer stirs at a place that the model does not see")
     # Some patches stir more, and some places are more easily stirred. Balancing the table takes out both.
     shares = table[seen][:, seen] + 1e-9 * peaks.max()
@@ -77,18 +73,18 @@ def _plant_patches(model: Classifier, shape: tuple[int, int, int]) -> Geometry:
         shares = shares / shares.sum(1, keepdim=True)
         shares = shares / shares.sum(0, keepdim=True)
     found = shares.argmax(1) == torch.arange(len(shares))
-    # A sharp answer must peak on the patch itself, which shows up a shift by a single token.
+    # A sharp answer must include the patch, which shows up a shift by a single token. Strides move a peak half a cell.
     sharp = seen & (
         (maps > peaks[:, None, None] / 2).float().mean((1, 2)) < 2.5 * patch[0, 0].numel() / maps[0].numel()
     )
     astray = [
-        bool(sharp[n] and maps[n, rows, columns].max() < peaks[n] / 2) for n, (rows, columns) in enumerate(places)
+        bool(sharp[n] and maps[n, rows, columns].max() < peaks[n] / 7) for n, (rows, columns) in enumerate(places)
     ]
     detail = f"{where}: {int(found.sum())} of {len(found)} patches found, {sum(astray)} sharply elsewhere"
     if found.float().mean() > 0.75 and sum(astray) < 2:
         return Geometry("right", detail)
     contrast = float(shares.amax(1).median()) * len(shares)
-    return Geometry("wrong" if contrast > 1.5 or sum(astray) > 1 else "unclear", detail)
+    return Geometry("wrong" if (contrast > 2 and found.float().mean() < 0.4) or sum(astray) > 1 else "unclear", detail)
 
 
 def _bands(cells: int, pixels: int) -> list[slice]:

@@ -93,6 +93,15 @@ def test_what_the_model_does_to_the_image_is_undone(name):
     assert_on_the_patches(Net(lambda x, net: net(BEFORE[name](x)), net=detector()))
 
 
+def test_a_crop_is_placed_on_the_coarsest_grid_too():
+    net = Net(lambda x, net: net(x[..., 16:48, 16:48]), net=detector(cell=16))
+    images = torch.full((1, 3, 64, 64), 0.2)
+    images[:, 0, 16:32, 32:48] = 1
+    with torch.inference_mode():
+        assert (model := hp.Classifier(net)).explained_layer(images).grid == (4, 4)
+    assert model.layer_pass(images).activations[0, 0].nonzero().tolist() == [[1, 2]]
+
+
 def windows(grid):
     return grid.unflatten(2, (4, 4)).unflatten(4, (5, 4)).permute(0, 2, 4, 3, 5, 1).flatten(0, 2).flatten(1, 2)
 
@@ -154,6 +163,13 @@ def test_an_ensembles_members_show_by_their_share_of_the_logit(cell, explainer):
     assert found.attributions[0, 4, 10] == pytest.approx(4 * found.attributions[0, 6, 12])
 
 
+@pytest.mark.parametrize("join", [torch.maximum, lambda a, b: torch.stack([a[:, 0], b[:, 0]], 1)], ids=["max", "each"])
+def test_a_member_that_is_silent_on_the_first_image_or_class_still_shows(join):
+    net = Net(lambda x, a, b: join(a(x), b(x)), a=detector(0), b=detector(1))
+    maps = hp.explain(net, torch.cat([planted(0)[:1], planted(1)[1:]]))
+    assert all(heat[top + 4, left + 4] > 0.9 for heat, (top, left) in zip(maps, SPOTS))
+
+
 def test_an_ensembles_map_has_a_true_derivative():
     def member():
         return nn.Sequential(nn.Conv2d(1, 2, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(8, 2), nn.Tanh())
@@ -174,7 +190,10 @@ def warped(x):
 
 REFUSED = {
     "multi-scale": (lambda x, a, b, fc: fc(pooled(early := a(x)) + pooled(b(early))), "branch"),
-    "hypercolumn": (lambda x, a, b, fc: fc(pooled(torch.cat([early := a(x), b(early)], 1)).view(-1, 2, 2).sum(1)), "branch"),
+    "hypercolumn": (
+        lambda x, a, b, fc: fc(pooled(torch.cat([early := a(x), b(early)], 1)).view(-1, 2, 2).sum(1)),
+        "branch",
+    ),
     "frozen member": (lambda x, a, b, fc: fc(pooled(torch.no_grad()(a)(x)) + pooled(b(x[:, :2]))), "branch"),
     "whole and part": (lambda x, a, b, fc: fc(pooled(a(x)) + pooled(a(x[..., :32, :32]))), "branches"),
     "learnt warp": (lambda x, a, b, fc: fc(pooled(a(warped(x)))), "grid_sampler"),

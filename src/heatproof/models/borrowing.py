@@ -14,7 +14,7 @@ from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
 Setting = tuple[nn.Module, str]
-_CHECKPOINTING = ("grad_checkpointing", "gradient_checkpointing")
+_CHECKPOINTING = ("grad_checkpointing", "gradient_checkpointing", "memory_efficient")
 
 _books = threading.Condition()
 """Guards the two tables below, and is never held during a pass."""

@@ -131,7 +131,7 @@ class Classifier(nn.Module):
         if any(runs[part] != branch.runs for branch, part in zip(layer.branches, parts)):
             raise InputError(
                 f"How often layer {layer.name!r} runs depends on the batch, so it has no one grid to explain. "
-                "Let the model take all images in one call, or use an explainer that needs no layer, such as 'gradient'."
+                "Let the model take all images at once, or use an explainer that needs no layer, such as 'gradient'."
             )
         outputs = [captured[branch] for branch in layer.branches]
 

@@ -118,8 +118,8 @@ def _span(centres: Tensor) -> Span | None:
     unevenness = float((centres - torch.linspace(centres[0], centres[-1], count, device="cpu")).abs().max()) / step
     offset = float((centres * count - torch.arange(count, device="cpu") - 0.5).abs().max())
     # Strides and odd sizes shift or bend a grid by part of a cell, which Grad-CAM ignores. A crop or a pad scales it.
-    scaled = unevenness < 0.01 and count > 2 and abs(end - start - 1) * count > 0.1
-    if offset < (0.05 if scaled else 0.75):
+    bent, scaled = unevenness > 0.01, abs(end - start - 1) * count > 0.1
+    if offset < (0.75 if bent else 0.05 if scaled else 0.5):
         return WHOLE
     return (start, end) if unevenness < 0.5 else None
 

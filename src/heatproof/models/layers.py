@@ -146,10 +146,14 @@ class _Pass:
         if first is None:
             raise InputError(f"Found no layer with a grid of activations. {_MEND} TorchScript hides a model's layers.")
         chosen = [first]
-        while other := _best([each for each in usable if self._is_another_branch(each.node, chosen)]):
+        while others := [each for each in usable if self._is_another_branch(each.node, chosen)]:
+            # A member that has no say on this image, as under a maximum, may have it on the next.
+            if not (
+                other := _best(others) or next((each for each in others if not _is_hidden(each) and each.layout), None)
+            ):
+                break
             chosen.append(other)
-        unseen = any(self._is_another_branch(each.node, chosen) and _is_hidden(each) for each in usable)
-        if unseen or any(self._goes_around(node, chosen) for node in self.trace.nodes):
+        if any(map(_is_hidden, others)) or any(self._goes_around(node, chosen) for node in self.trace.nodes):
             raise InputError(
                 f"The decision also comes through a branch that goes around layer {first.name!r}, as in a multi-scale "
                 f"head or an ensemble, so that layer's map would show only part of it. {_MEND}"
@@ -208,6 +212,7 @@ class _Pass:
         return pooled and bool(_gradient(self.logits, node.tensor).any())
 
 
+@torch.inference_mode(False)
 def find_layer(module: nn.Module, run: Callable[[Tensor], Tensor], images: Tensor, wanted: str | None) -> Layer:
     """The wanted layer, or else the last one that is laid out like the image and has a say in the logits."""
     for count in (1, 2):  # a second image shows where the batch is, if it is not plainly first
@@ -248,4 +253,5 @@ def _any_placed(values: Tensor, node: Node) -> bool:
 def _gradient(logits: Tensor, output: Tensor) -> Tensor:
     if not (logits.requires_grad and output.requires_grad):
         return torch.zeros_like(output)
-    return torch.autograd.grad(logits[:, 0].sum(), output, retain_graph=True, materialize_grads=True)[0]
+    mixture = logits * torch.arange(logits.shape[1], device=logits.device).cos()  # a branch may serve only one class
+    return torch.autograd.grad(mixture.sum(), output, retain_graph=True, materialize_grads=True)[0]

@@ -90,7 +90,8 @@ class Trace(TorchDispatchMode):
             self._recognise(args[0])
         given = [item for arg in (*args, *kwargs.values()) for item in _listed(arg)]
         parents = [node for item in given if (node := self.node(item))]
-        self.steered |= name in ("rand", "randint", "randperm") or (name == "_local_scalar_dense" and bool(parents))
+        read_off = name == "_local_scalar_dense" and bool(parents) and not isinstance(result, bool)
+        self.steered |= read_off or name in ("rand", "randint", "randperm")
         outputs = [item for item in _listed(result) if isinstance(item, Tensor)]
         if not parents or not outputs or kind == "blank":
             return result
