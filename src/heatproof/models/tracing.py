@@ -132,7 +132,7 @@ class Trace(TorchDispatchMode):
         if kind == "copy":
             return self._positions(args[1])
         if kind == "multiply":
-            return self._product(*args[-2:], output)
+            return self._product(args[-2], args[-1])
         named = dict(zip((argument.name for argument in func._schema.arguments), args)) | kwargs
         if kind == "join":
             axis = named.get("dim", 0) % output.ndim
@@ -168,7 +168,7 @@ class Trace(TorchDispatchMode):
                 return _resampled(positions, named, output)
         raise _Unknown
 
-    def _product(self, left: Tensor, right: Tensor, output: Tensor) -> Tensor | None:
+    def _product(self, left: Tensor, right: Tensor) -> Tensor | None:
         """A row is where the left factor's row is, as for queries. Failing that, a column is where the right's is."""
         for factor, axis in ((left, -1), (right, -2)):
             if (node := self.node(factor)) and node.positions is not None:
