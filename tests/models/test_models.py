@@ -9,7 +9,6 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
-from heatproof.attacks.objectives import Surrogate
 from helpers import Wrapped, scaled, tiny_cnn
 from torch import nn
 
@@ -17,6 +16,7 @@ import heatproof as hp
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.metrics.maps import mse
 from heatproof.speedups.copies import frozen_copy
+from heatproof.systems.surrogate import Surrogate
 
 
 def test_in_place_relu_after_the_layer_gives_the_same_map(images):
@@ -33,6 +33,7 @@ def relu_in_place_ignoring_the_result(x):
 
 
 @pytest.mark.parametrize("explainer", ["gradcam", "gradient"])
+@pytest.mark.slow
 def test_every_spelling_of_relu_is_attacked_alike(images, labels, explainer):
     class Net(nn.Module):
         def __init__(self, relu):
@@ -50,6 +51,7 @@ def test_every_spelling_of_relu_is_attacked_alike(images, labels, explainer):
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.slow
 def test_the_callers_context_changes_nothing(model, images, labels, context):
     expected = hp.attack(model, images, labels, steps=2)
     with context():
@@ -61,6 +63,7 @@ def test_the_callers_context_changes_nothing(model, images, labels, context):
     assert not any(weight.requires_grad for weight in frozen.parameters())
 
 
+@pytest.mark.slow
 def test_a_module_in_training_mode_is_evaluated_and_left_alone(images, labels):
     net = nn.Sequential(*tiny_cnn(10)[:5], nn.Dropout(0.5), *tiny_cnn(10)[5:])
     expected = hp.explain(net.eval(), images)
@@ -86,6 +89,7 @@ def test_a_module_in_training_mode_is_evaluated_and_left_alone(images, labels):
 
 
 @pytest.mark.parametrize("after", [lambda z: z[:, 0] - z[:, 6], lambda z: z[:, :1] - z[:, 6:7]])
+@pytest.mark.slow
 def test_class_0_of_one_logit_explains_its_negation(images, after):
     negated = hp.explain(Wrapped(after=lambda z: -after(z)), images, classes=1)
     assert torch.allclose(hp.explain(Wrapped(after=after), images, classes=0), negated, atol=1e-5)
@@ -93,6 +97,7 @@ def test_class_0_of_one_logit_explains_its_negation(images, after):
 
 
 @pytest.mark.parametrize("classes", [1, 2, 3, 1000])
+@pytest.mark.slow
 def test_any_number_of_classes_gets_a_full_audit(images, classes):
     net, count = tiny_cnn(classes), max(classes, 2)
     scores = net(images)
@@ -167,6 +172,7 @@ def test_a_layer_may_return_a_tuple(images, pack):
     assert torch.equal(hp.explain(packed, images), hp.explain(net, images))
 
 
+@pytest.mark.slow
 def test_a_vgg_head_gets_the_right_map_and_derivative():
     from captum.attr import LayerGradCam
 
@@ -196,6 +202,7 @@ TRANSFORMERS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.slow
 def test_transformers_localise_a_planted_patch(name):
     build, layer = TRANSFORMERS[name]
     net = build()
@@ -244,6 +251,7 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.slow
 def test_common_architectures_need_no_help(name):
     build, layer, closed_form = ARCHITECTURES[name]
     net, images = build(), torch.rand(2, 3, 64, 64)
@@ -271,6 +279,7 @@ def test_weights_of_any_precision_give_the_float32_maps(model, images, dtype):
     assert next(half.parameters()).dtype == dtype
 
 
+@pytest.mark.slow
 def test_control_flow_changes_no_result(images, labels):
     branching = Wrapped(before=lambda x: x if x.sum().item() > 0 else -x)
     found = [hp.attack(net, images, labels, steps=3).images for net in (Wrapped(), branching)]
@@ -294,6 +303,7 @@ def test_a_speed_up_that_changes_the_model_is_left_out(images):
     assert torch.allclose(fast(images), model(images), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_200_calls_leave_no_hooks_or_tensors(model, images):
     def live_tensors():
         gc.collect()

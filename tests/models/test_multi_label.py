@@ -27,7 +27,7 @@ def test_a_decision_has_the_labels_own_probability(images, label):
 def test_copies_of_a_decision_keep_its_logits_and_maps(images, labels):
     model = hp.Classifier(tiny_cnn(labels), multi_label=True)
     one, yes = model.decision(1), torch.ones(len(images), dtype=torch.long)
-    expected = hp.explain(model, images, classes=1)
+    expected = hp.explain(model.module, images, classes=1)
     assert expected.any()
     for twin in (one, one.clone(), frozen_copy(one, images, "maps"), trainable_copy(one, images, True)):
         found = EXPLAINERS["gradcam"](twin, images, yes)

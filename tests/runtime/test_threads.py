@@ -12,6 +12,7 @@ from heatproof.models.borrowing import in_mode
 
 
 @pytest.mark.parametrize("count", [8, 700])
+@pytest.mark.slow
 def test_threads_that_share_a_module_get_its_maps_and_leave_it_as_it_was(count):
     module, jobs = tiny_cnn().train(), torch.rand(12, count, 1, 28, 28)
     before, alone = copy.deepcopy(module.state_dict()), [hp.explain(module, images) for images in jobs]
@@ -36,6 +37,7 @@ def test_a_thread_that_serves_predictions_does_not_disturb_a_map():
     assert served and not any(logits.requires_grad for logits in served)
 
 
+@pytest.mark.slow
 def test_the_lock_does_not_keep_a_classifier_from_compiling(model, images):
     expected = model(images)  # the first pass learns how to read the output
     assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(images), expected)
