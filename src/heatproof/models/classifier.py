@@ -2,8 +2,9 @@
 
 import copy
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, unknown
-from heatproof.models.borrowing import in_mode, turn, watching
-from heatproof.models.layers import Layer, find_layer
+from heatproof.models.backprop import Obstacles
+from heatproof.models.borrowing import in_mode, owners_copy, watching
+from heatproof.models.layers import Branch, Layer, find_layer
 from heatproof.models.outputs import Reader, first_reading, first_tensor, two_sided, with_tensor
 
 Statistic = float | Sequence[float] | Tensor | None
@@ -70,6 +72,7 @@ class Classifier(nn.Module):
             self.register_buffer("std", _per_channel("std", std, 1).to(device), persistent=False)
         if (self.std <= 0).any():
             raise InputError(f"Every value of std must be above 0, but it is {std}.")
+        self._labels = self.classes
         self._learning = self._centred = False
         self._reader: Reader | None = None
         self._layers: dict[tuple[int, ...], Layer] = {}
@@ -93,42 +96,50 @@ class Classifier(nn.Module):
         name = self.classes[number] if self.classes else str(number)
         one = copy.copy(self)
         one._modules, one._buffers, one._layers = dict(self._modules), dict(self._buffers), {}
-        one.label, one.classes, one.multi_label = number, (f"not {name}", name), False
+        one.label, one._labels, one.classes, one.multi_label = number, self.classes, (f"not {name}", name), False
         return one
-
-    def as_logits(self, scores: Tensor) -> Tensor:
-        """From the module's N×K scores. This is linear, so it serves for a head's weights too."""
-        if self.label is None:
-            return two_sided(scores)
-        if self.label >= scores.shape[1]:
-            raise InputError(f"There is no label {self.label}: the model's run from 0 to {scores.shape[1] - 1}.")
-        return two_sided(scores[:, self.label, None])
 
     def layer_pass(self, images: Tensor, differentiable: bool = False) -> LayerPass:
         layer = self.explained_layer(images)
-        outputs = []
+        parts = [self.module.get_submodule(branch.name) for branch in layer.branches]
+        runs: Counter[nn.Module] = Counter()
+        captured: dict[Branch, Tensor] = {}
 
-        def capture(_: nn.Module, __: Any, output: Any) -> Any:
+        def capture(part: nn.Module, _: Any, output: Any) -> Any:
+            runs[part] += 1
+            branch = next((b for b, own in zip(layer.branches, parts) if own is part and b.run == runs[part] - 1), None)
+            if branch is None:
+                return None
             torch.set_grad_enabled(True)  # for a plain map, only the head needs a graph
             tensor = first_tensor(output)
             assert tensor is not None
-            exposed = tensor.relu() if layer.rectified else tensor
-            outputs.append(exposed if exposed.requires_grad else exposed.detach().requires_grad_())
+            exposed = tensor.relu() if branch.rectified else tensor
+            captured[branch] = exposed if exposed.requires_grad else exposed.detach().requires_grad_()
             # A later in-place ReLU gets a copy. The tiny offset lets the gradient through the layer's own ReLU.
-            return with_tensor(output, tensor, outputs[-1] + 1e-30 * layer.rectified)
+            return with_tensor(output, tensor, captured[branch] + 1e-30 * branch.rectified)
 
-        with watching([self.module.get_submodule(layer.name)], capture), torch.set_grad_enabled(differentiable):
+        with watching(set(parts), capture), torch.set_grad_enabled(differentiable):
             logits = self._run(images)
+        if any(runs[part] != branch.runs for branch, part in zip(layer.branches, parts)):
+            raise InputError(
+                f"How often layer {layer.name!r} runs depends on the batch, so it has no one grid to explain. "
+                "Let the model take all images at once, or use an explainer that needs no layer, such as 'gradient'."
+            )
+        outputs = [captured[branch] for branch in layer.branches]
 
         def gradient(classes: Tensor) -> Tensor:
-            return at_least_float32(layer.as_grid(class_gradient(logits, classes, outputs[-1], differentiable)))
+            found = [class_gradient(logits, classes, by, differentiable, by is not outputs[-1]) for by in outputs]
+            return at_least_float32(layer.gradient_as_grid(*found))
 
-        return LayerPass(logits, at_least_float32(layer.as_grid(outputs[-1])), gradient)
+        return LayerPass(logits, at_least_float32(layer.as_grid(*outputs)), gradient)
 
     def explained_layer(self, images: Tensor) -> Layer:
         key = tuple(images.shape[1:])
         if key not in self._layers or self.layer not in (None, self._layers[key].name):
             with self.learning(False):
+                if self._reader is None:  # a first pass may run the module more than once
+                    with torch.no_grad():
+                        self._run(images[:1])
                 self._layers[key] = find_layer(self.module, self._run, images[:1], self.layer)
         return self._layers[key]
 
@@ -137,6 +148,10 @@ class Classifier(nn.Module):
             return bool(self.explained_layer(images))
         except InputError:
             return False
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Hold the module in evaluation mode, for code that may call it directly."""
+        return in_mode(self.module, False)
 
     @contextmanager
     def learning(self, enabled: bool = True) -> Iterator[None]:
@@ -149,12 +164,12 @@ class Classifier(nn.Module):
 
     def clone(self, sharing: bool = False) -> Self:
         """A copy in float32. With `sharing` its weights are frozen views of these, to be replaced but never written."""
-        with turn:
-            # weight_norm leaves tensors that deepcopy refuses.
-            made = {id(v): v.detach() for part in self.modules() for v in vars(part).values() if isinstance(v, Tensor)}
-            if sharing:
-                made |= {id(w): nn.Parameter(w.detach(), False) for w in self.parameters() if type(w) is nn.Parameter}
-            return copy.deepcopy(self, made).float()
+        # weight_norm leaves tensors that deepcopy refuses.
+        held = [value for part in self.modules() for value in list(vars(part).values())]
+        made = {id(value): value.detach() for value in held if isinstance(value, Tensor)}
+        if sharing:
+            made |= {id(w): nn.Parameter(w.detach(), False) for w in self.parameters() if type(w) is nn.Parameter}
+        return owners_copy(self, made).float()
 
     def centred(self) -> Self:
         """The same module and probabilities, with the mean logit subtracted: its maps lack what all classes share."""
@@ -175,24 +190,34 @@ class Classifier(nn.Module):
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.layer if self.label is None else (self.layer, self.label)).encode())
-        for tensor in (self.mean, self.std, *self.module.state_dict().values()):
-            digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
+        for value in (self.mean, self.std, *self.module.state_dict().values()):
+            for tensor in value if isinstance(value, tuple) else [value]:  # a quantised layer packs its weights
+                if isinstance(tensor, Tensor):
+                    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach()
+                    digest.update(plain.float().cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
     def _run(self, images: Tensor) -> Tensor:
         inputs = self._standardise(images)
         with in_mode(self.module, self._learning):
-            if self._reader is None:
-                scores, self._reader, sigmoids = first_reading(self.module, inputs)
-                self.multi_label |= sigmoids and self.label is None
-            else:
-                scores = self._reader(self.module, inputs)
+            scores = self._first_scores(inputs) if self._reader is None else self._reader(self.module, inputs)
         return self._finish(at_least_float32(scores))
 
     def _finish(self, scores: Tensor) -> Tensor:
         """The module's scores as logits. This is linear, so it also turns a linear head's rows into the logits' own."""
-        logits = self.as_logits(scores)
+        if self.label is not None and self.label >= scores.shape[1]:
+            raise InputError(f"There is no label {self.label}: the model's run from 0 to {scores.shape[1] - 1}.")
+        logits = two_sided(scores if self.label is None else scores[:, self.label, None])
         return logits - logits.mean(1, keepdim=True) if self._centred else logits
+
+    def _first_scores(self, inputs: Tensor) -> Tensor:
+        """Learn how the module's output is read."""
+        names = self.classes if self.label is None else self._labels
+        with Obstacles(self.module) as obstacles:
+            scores, reader, sigmoids = first_reading(self.module, inputs, len(names) if names else None)
+        self.multi_label |= sigmoids and self.label is None
+        self._reader = obstacles.around(reader)
+        return scores if self._reader is reader else self._reader(self.module, inputs)
 
     def _standardise(self, images: Tensor) -> Tensor:
         inputs = (images - self.mean) / self.std
@@ -207,13 +232,13 @@ def as_classifier(model: nn.Module) -> Classifier:
     return model if isinstance(model, Classifier) else Classifier(model)
 
 
-def class_gradient(logits: Tensor, classes: Tensor, by: Tensor, differentiable: bool) -> Tensor:
-    """Zero where a model cuts its own graph, which the audit's checks then report."""
+def class_gradient(logits: Tensor, classes: Tensor, by: Tensor, differentiable: bool, again: bool = False) -> Tensor:
+    """Zero where a model cuts its own graph, which the audit's checks then report. `again` keeps the graph."""
     if not logits.requires_grad:
         return torch.zeros_like(by)
     with torch.enable_grad():
         chosen = logits.gather(1, classes[:, None]).sum()
-    return torch.autograd.grad(chosen, by, create_graph=differentiable, materialize_grads=True)[0]
+    return torch.autograd.grad(chosen, by, None, differentiable or again, differentiable, materialize_grads=True)[0]
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
