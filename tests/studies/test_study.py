@@ -88,6 +88,8 @@ def test_every_preset_expands(preset, scale):
         ("", "is empty"),
         ("# to do", "is empty"),
         ("audit.goals = []", "nothing to do"),
+        ("models.a.model = 'EXAMPLE'", "at models.a.model: Unknown model 'EXAMPLE'"),
+        ("models.a.model = ''", "at models.a.model: Expected a name"),
         ("scales = 3", "must hold tables"),
         ("[audit]\nexplainers = [3]", "at audit.explainers: Expected a name"),
         ("extraction.a.repeats = 1000000000", "extraction.a.repeats"),
@@ -138,7 +140,7 @@ def test_the_commands_options_reach_the_jobs():
     """
     jobs = {job.kind: job for job in expand(read_study(write_study(text)))}
     assert (jobs["audit"].options["norm"], jobs["leak"].options["eval_images"]) == ("l2", 50)
-    assert jobs["harden"].options == {"defense": "trades", "lambdas": {"prediction": 3}, "limit": None}
+    assert (jobs["harden"].options["lambdas"], jobs["harden"].options["eps"]) == ({"prediction": 3}, 8 / 255)
     assert expand(read_study(write_study(text.replace("0.1", "0.2"))))[0].key != jobs["train"].key
 
 

@@ -47,7 +47,7 @@ def leak(
         if (out / ANSWERS_FILE).exists():  # a replaced run's answers were paid for too
             with closing(Store(kept / ANSWERS_FILE)) as store:
                 store.absorb(out / ANSWERS_FILE)
-        record = leak(model, data, answers=kept, size=subject.size, progress=progress, **options)
+        record = leak(model, data, answers=kept, size=subject.size if victim else None, progress=progress, **options)
         write_files(record, folder)
         shutil.copyfile(kept / ANSWERS_FILE, folder / ANSWERS_FILE)
     results = record.results

@@ -86,6 +86,8 @@ def set_up(victim: Any, images: Any, size: tuple[int, int] | None, settings: Lea
         evaluation = evaluation and replace(evaluation, preprocessing=data.preprocessing)
         service = Service(victim, store, batch_size=QUERY_BATCH)
         return Experiment(settings, explainer, *_divide(data, evaluation, settings), service, service)
+    if size:
+        raise InputError("`size` is for a function. Give a model its size with heatproof.load(size=…).")
     inputs = prepare(victim, data, device=settings.device, labelled=False)
     sets = _divide(inputs.data, evaluation and prepare(inputs.model, evaluation, labelled=False).data, settings)
     model, tuned, batch_size = fit_for_the_job(inputs, explainer or EXPLAINERS["gradcam"])  # which needs one pass, too

@@ -10,7 +10,9 @@ from heatproof import FORMAT
 from heatproof.errors import InputError
 from heatproof.results.audit import AuditResults
 from heatproof.results.harden import HardenResults
+from heatproof.results.leak import LeakResults
 from heatproof.results.record import Record, Results
+from heatproof.results.study import StudyResults
 from heatproof.results.train import TrainResults
 from heatproof.runs.csv import read_csv
 
@@ -19,6 +21,8 @@ RESULT_TYPES: dict[str, type[Results]] = {
     "harden": HardenResults,
     "train": TrainResults,
     "fine-tune": TrainResults,
+    "leak": LeakResults,
+    "study": StudyResults,
 }
 """By kind. Other kinds have only the parts that all share."""
 

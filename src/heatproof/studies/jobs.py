@@ -14,12 +14,12 @@ from heatproof.settings.study import AuditTable, DefenseTable, ModelTable, Optio
 
 MOST_JOBS = 10_000
 
-_HARDEN = {"recipe": "auto", "explainer": "gradcam", "goal": "po", "target": "square", "eps": 8 / 255}
+_HARDEN = {"recipe": "auto", "explainer": "gradcam", "goal": "po", "target": "square"}
 _HARDEN |= dict.fromkeys(["attack_steps", "epochs", "lr"])
 _LEAK = {"methods": ["joint"], "explainer": "gradcam", "scores": False, "poison_scores": False, "map_queries": 10}
 _LEAK |= {"serve": [], "budget_shares": [], "repeats": 3, "pretrain_epochs": [3], "adversary": "disjoint"}
 _LEAK |= dict.fromkeys(["queries", "explainer_samples", "build_maps", "epochs", "images"])
-_AUDIT = {"recipe": "auto", "eps": 8 / 255, "steps": None}
+_AUDIT = {"recipe": "auto", "steps": None}
 SPELLED_OUT: dict[str, Options] = {"train": {}, "leak": _LEAK, "audit": _AUDIT, "search-attack": _AUDIT}
 SPELLED_OUT |= {"harden": _HARDEN, "search-defense": _HARDEN}
 """The defaults that stored keys include. Other options count only where given, so a new one changes no key."""
@@ -84,7 +84,8 @@ def _jobs_of(study: Study, training: Job) -> Iterator[Job]:
 
 def _hardenings(audit: AuditTable, defense: DefenseTable, start: Job) -> Iterator[Job]:
     aimed = get_defense(defense.defense).takes_goal
-    eps = {"eps": audit.eps} if audit.eps and audit.norm == "linf" else {}
+    audited = audit.eps if audit.eps and audit.norm == "linf" else 8 / 255
+    eps = {"eps": None if "max_accuracy_drop" in defense.model_fields_set else audited}
     for goal in dict.fromkeys(defense.goals) if aimed else [None]:
         for target in dict.fromkeys(defense.targets) if goal and GOALS[goal].explanation == "match" else [None]:
             aim = {name: value for name, value in (("goal", goal), ("target", target)) if value}

@@ -25,6 +25,8 @@ from heatproof.studies.store import file_digest
 
 VERSIONS = {"train": 1, "search-defense": 4, "harden": 2, "search-attack": 3, "audit": 4, "leak": 2}
 """Raise one when a change makes that kind's stored results stale."""
+PRETRAINED_VERSION = 2
+"""The same, for the training of a hub's model alone."""
 MODEL_KEYS = {"model", "weights", "mean", "std", "layer", "classes", "size", "train", "train_epochs"}
 """Stored keys include these even where they are not given."""
 FILE_KEYS = ("model", "weights", "defense", "explainer", "target", "recipe")
@@ -40,6 +42,9 @@ def expand(study: Study) -> list[Job]:
             settings = job.model.model_dump(include=named) | job.settings
             versions = [VERSIONS[job.kind], *(METHODS[name].version for name in settings.get("methods", ()))]
             versions += [get_defense(settings["defense"]).version] if "defense" in settings else []
+            versions += [PRETRAINED_VERSION] if job.model.train == "auto" and ":" in job.model.model else []
+            if settings.get("unlabelled"):
+                settings["unlabelled"] = data_contents(settings["unlabelled"], "train")
             splits = {"audit": ["test"], "leak": ["test", "train"]}.get(job.kind, ["train"])
             described = {
                 "job": [job.kind, versions, job.seed],
@@ -72,7 +77,7 @@ def _contents(key: str, name: str) -> str:
 def _data_contents(source: str, split: str) -> str:
     if is_standard(source):
         return f"{source.partition(':')[0]} {split}"
-    data = open_data(source, split=split)
+    data = open_data(source, split=split, need_labels=False)
     return f"{data.fingerprint()} {data.classes}"
 
 

@@ -16,11 +16,20 @@ from heatproof.errors import InputError, choose, unknown
 from heatproof.explainers.table import get_explainer
 from heatproof.extraction.countermeasures import MAP_ATTACKS, map_treatment
 from heatproof.models.loading import CHECKPOINT_SUFFIXES
+from heatproof.models.zoo import build, is_built_in
 from heatproof.settings.study import Options, Study
 
 PRESETS = Path(__file__).parent / "presets"
+
+
+def _check_model(name: str) -> None:
+    if not (name == "example" or is_built_in(name) or ":" in name or Path(name).is_absolute()):
+        build({"name": name}, False)  # refuses it, and lists the forms that a model takes
+
+
 CHECKS: dict[str, Callable[[str], object]] = {
-    **dict.fromkeys(["model", "weights", "data", "test_data"], str),
+    "model": _check_model,
+    **dict.fromkeys(["weights", "data", "test_data", "unlabelled"], str),
     **dict.fromkeys(["explainer", "explainers"], lambda name: name == "none" or get_explainer(name)),
     **dict.fromkeys(["target", "targets"], lambda name: make_target(name, (8, 8))),
     "defense": get_defense,
@@ -98,7 +107,7 @@ def _resolved(value: Any, folder: Path, source: str, where: tuple[str, ...] = ()
 
 
 def _checked(key: str, name: object, folder: Path) -> str:
-    if not isinstance(name, str):
+    if not isinstance(name, str) or not name:
         raise InputError(f"Expected a name or a path in quotes, but found {name!r}.")
     CHECKS[key](located := _located(name, folder))
     return located

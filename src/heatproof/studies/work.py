@@ -76,7 +76,7 @@ def _train(inputs: JobInputs) -> Trained:
     start = load(spec.model, spec.weights) if spec.weights else spec.model
     # The `paper` recipe holds out the same fifth by itself.
     data = inputs.data("train") if spec.train == "paper" else inputs.validation_and_training()[1]
-    options = {name.removeprefix("train_"): value for name, value in spec if name.startswith("train_")}
+    options = {name.removeprefix("train_"): value for name, value in spec.given().items() if name.startswith("train_")}
     options |= {"recipe": spec.train, **inputs.options, **spec.given(LoadSettings)}
     return run_training(start, data, device=inputs.device, workdir=inputs.workdir, **options)
 
