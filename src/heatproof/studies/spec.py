@@ -15,8 +15,9 @@ from heatproof.defenses.table import get_defense
 from heatproof.errors import InputError, choose, unknown
 from heatproof.explainers.table import get_explainer
 from heatproof.extraction.countermeasures import MAP_ATTACKS, map_treatment
+from heatproof.models.architectures import is_built_in
 from heatproof.models.loading import CHECKPOINT_SUFFIXES
-from heatproof.models.zoo import build, is_built_in
+from heatproof.models.zoo import build
 from heatproof.settings.study import Options, Study
 
 PRESETS = Path(__file__).parent / "presets"
