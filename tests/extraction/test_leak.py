@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import failed_checks, results, wait_for, without_run
+from PIL import Image
 
 import heatproof as hp
 from heatproof import serving
@@ -208,6 +209,14 @@ def test_a_gate_on_agreement_can_open_without_maps(cli):
 def test_a_billion_is_refused(cli, option):
     status, printed = cli("leak", "--limit", 20, option, 10**9)
     assert (status, option in printed) == (2, True)
+
+
+def test_a_window_reaches_the_adversarys_images():
+    Path("scans").mkdir()
+    for number in range(20):
+        Image.fromarray(np.full((8, 8), 1000 + number, np.uint16)).save(f"scans/{number}.png")
+    pool = set_up(Service(), "scans", None, LeakSettings(window=(0, 2000)), None).pool
+    assert pool.read().mean() == pytest.approx(0.505, abs=0.01)
 
 
 def test_a_full_disk_gives_one_message(cli, monkeypatch):

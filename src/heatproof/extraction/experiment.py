@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -116,8 +116,9 @@ def _open(images: Any, settings: LeakSettings) -> tuple[ImageSet, ImageSet | Non
                 f"For --adversary {settings.adversary}, give the victim's training images as --data, and --eval-data."
             )
         evaluation = images
-    data = replace(open_data(images, split=split, need_labels=False), labels=None).sample(settings.limit, settings.seed)
-    return data, None if evaluation is None else replace(open_data(evaluation, need_labels=False), labels=None)
+    opened = partial(open_data, window=settings.window, need_labels=False)
+    data = replace(opened(images, split=split), labels=None).sample(settings.limit, settings.seed)
+    return data, None if evaluation is None else replace(opened(evaluation), labels=None)
 
 
 def _divide(data: ImageSet, test_set: ImageSet | None, settings: LeakSettings) -> tuple[ImageSet, ImageSet]:

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, create_model, model_validator
 
 from heatproof.errors import InputError
 from heatproof.settings.attack import AuditSettings, GoalName, Steps
-from heatproof.settings.base import Count, RunSettings, Settings, Several, one_of, option
+from heatproof.settings.base import Count, Number, RunSettings, Settings, Several, one_of, option
 from heatproof.settings.harden import HardenSettings
 from heatproof.settings.leak import MOST_SEEDS, Epochs, LeakSettings
 from heatproof.settings.subject import LoadSettings
@@ -46,6 +46,7 @@ class ModelTable(LoadSettings, _Train):
     weights: str | None = None
     data: str = "example"
     test_data: str | None = None
+    window: tuple[Number, Number] | None = None
     train: Literal["auto", "paper"] | None = None
     """Train it first, once for each seed."""
 

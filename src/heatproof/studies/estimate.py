@@ -61,7 +61,7 @@ def model_and_probe(table: ModelTable, count: int | None = None) -> tuple[int, C
     if name in STANDARD_SETS:  # known, so that a dry run downloads nothing
         images, shape = (50_000, [3, 32, 32]) if name.startswith("cifar") else (60_000, [1, 28, 28])
     else:
-        data = open_data(table.data, split="train")
+        data = open_data(table.data, split="train", window=table.window)
         images, shape = len(data), list(data.read(slice(1)).shape[1:])
     if table.train and not table.weights and not table.model.endswith(".safetensors") and table.model != "example":
         model = build({"name": table.model, "channels": shape[0]}, False).eval()

@@ -14,9 +14,15 @@ from heatproof.settings.study import AuditTable, DefenseTable, ModelTable, Optio
 
 MOST_JOBS = 10_000
 
-_HARDEN = {"recipe": "auto", "explainer": "gradcam", "goal": "po", "target": "square"}
+_HARDEN: Options = {"recipe": "auto", "explainer": "gradcam", "goal": "po", "target": "square"}
 _HARDEN |= dict.fromkeys(["attack_steps", "epochs", "lr"])
-_LEAK = {"methods": ["joint"], "explainer": "gradcam", "scores": False, "poison_scores": False, "map_queries": 10}
+_LEAK: Options = {
+    "methods": ["joint"],
+    "explainer": "gradcam",
+    "scores": False,
+    "poison_scores": False,
+    "map_queries": 10,
+}
 _LEAK |= {"serve": [], "budget_shares": [], "repeats": 3, "pretrain_epochs": [3], "adversary": "disjoint"}
 _LEAK |= dict.fromkeys(["queries", "explainer_samples", "build_maps", "epochs", "images"])
 _AUDIT = {"recipe": "auto", "steps": None}

@@ -44,12 +44,12 @@ def expand(study: Study) -> list[Job]:
             versions += [get_defense(settings["defense"]).version] if "defense" in settings else []
             versions += [PRETRAINED_VERSION] if job.model.train == "auto" and ":" in job.model.model else []
             if settings.get("unlabelled"):
-                settings["unlabelled"] = data_contents(settings["unlabelled"], "train")
+                settings["unlabelled"] = data_contents(settings["unlabelled"], "train", None)
             splits = {"audit": ["test"], "leak": ["test", "train"]}.get(job.kind, ["train"])
             described = {
                 "job": [job.kind, versions, job.seed],
                 "settings": settings | {key: contents(key, settings[key]) for key in FILE_KEYS if settings.get(key)},
-                "data": [data_contents(job.data(split), split) for split in splits],
+                "data": [data_contents(job.data(split), split, job.model.window) for split in splits],
                 "needs": {role: needed.key for role, needed in job.needs.items()},
             }
             explainer = settings["explainer"] if _is_code("explainer", settings.get("explainer", "")) else None
@@ -74,10 +74,10 @@ def _contents(key: str, name: str) -> str:
     return file_digest(path) + (name.rpartition(":")[2] if is_code else "")
 
 
-def _data_contents(source: str, split: str) -> str:
+def _data_contents(source: str, split: str, window: tuple[float, float] | None) -> str:
     if is_standard(source):
         return f"{source.partition(':')[0]} {split}"
-    data = open_data(source, split=split, need_labels=False)
+    data = open_data(source, split=split, window=window, need_labels=False)
     return f"{data.fingerprint()} {data.classes}"
 
 

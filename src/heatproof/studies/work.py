@@ -57,7 +57,7 @@ class JobInputs:
         return load(spec.model, self.store.folder(maker.key) / MODEL_FILE).to(self.device)
 
     def data(self, split: str) -> ImageSet:
-        return open_data(self.job.data(split), split=split)
+        return open_data(self.job.data(split), split=split, window=self.job.model.window)
 
     def validation_and_training(self) -> tuple[ImageSet, ImageSet]:
         """A fifth of the training data, on which no job of the study trains."""
