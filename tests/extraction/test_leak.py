@@ -284,3 +284,9 @@ def test_poisoned_scores_keep_the_label_and_stay_probabilities():
     assert torch.equal(served.argmax(1), scores.argmax(1))
     assert torch.allclose(served.sum(1), torch.ones(200))
     assert 0.3 < (served - scores).abs().sum(1).max() <= SCORE_EPS + 1e-5
+
+
+@pytest.mark.slow
+def test_one_label_of_a_multi_label_model_can_be_the_victim(model, example):
+    found = hp.leak(model, example[0][:30], evaluation=example[0][30:40], label=1, **QUICK)
+    assert dict(found.results.settings)["classes"] == 2

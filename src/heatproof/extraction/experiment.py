@@ -81,6 +81,8 @@ def set_up(victim: Any, images: Any, size: tuple[int, int] | None, settings: Lea
     if not isinstance(victim, nn.Module | str | os.PathLike):
         if not callable(victim):
             raise InputError(f"The victim must be a model or a function, not {type(victim).__name__}.")
+        if settings.label is not None:
+            raise InputError("--label is for a model. Have your function return the decision on that label.")
         data = replace(data, preprocessing=replace(data.preprocessing, size=size)) if size else data
         first_images(data)
         evaluation = evaluation and replace(evaluation, preprocessing=data.preprocessing)
@@ -88,7 +90,7 @@ def set_up(victim: Any, images: Any, size: tuple[int, int] | None, settings: Lea
         return Experiment(settings, explainer, *_divide(data, evaluation, settings), service, service)
     if size:
         raise InputError("`size` is for a function. Give a model its size with heatproof.load(size=…).")
-    inputs = prepare(victim, data, device=settings.device, labelled=False)
+    inputs = prepare(victim, data, device=settings.device, labelled=False, label=settings.label)
     sets = _divide(inputs.data, evaluation and prepare(inputs.model, evaluation, labelled=False).data, settings)
     model, tuned, batch_size = fit_for_the_job(inputs, explainer or EXPLAINERS["gradcam"])  # which needs one pass, too
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from heatproof.settings.base import Count, Positive, RunSettings, Several, one_of, option
+from heatproof.settings.base import Count, InputSettings, Positive, Several, one_of, option
 
 MOST_SEEDS, MOST_EPOCHS, MOST_PASSES = 1000, 100_000, 100_000
 DEFAULT_QUERIES = 8000
@@ -12,7 +12,7 @@ DEFAULT_QUERIES = 8000
 Epochs = Annotated[Positive, Field(le=MOST_EPOCHS)]
 
 
-class LeakSettings(RunSettings):
+class LeakSettings(InputSettings):
     queries: Count | None = option(None, f"The adversary's budget. By default up to {DEFAULT_QUERIES:,}.")
     methods: Several[Annotated[str, one_of("method", "extraction.methods:METHODS")]] = option(
         ("joint",), "Some of `heatproof names`, as a,b.", min_length=1

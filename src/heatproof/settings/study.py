@@ -28,7 +28,7 @@ class StudySettings(Settings):
 
 def _options_of(settings: type[Settings], *left_out: str, prefix: str = "") -> Any:
     """A base class with a command's options, less those that the study sets itself or names otherwise."""
-    own = settings.model_fields.keys() - {*left_out, *RunSettings.model_fields}
+    own = settings.model_fields.keys() - {*left_out, *RunSettings.model_fields, "window"}
     fields: Any = {
         prefix + name: (each.annotation, each) for name, each in settings.model_fields.items() if name in own
     }

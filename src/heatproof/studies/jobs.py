@@ -24,7 +24,7 @@ _LEAK: Options = {
     "map_queries": 10,
 }
 _LEAK |= {"serve": [], "budget_shares": [], "repeats": 3, "pretrain_epochs": [3], "adversary": "disjoint"}
-_LEAK |= dict.fromkeys(["queries", "explainer_samples", "build_maps", "epochs", "images"])
+_LEAK |= {"map_queries": 10} | dict.fromkeys(["queries", "explainer_samples", "build_maps", "epochs", "images"])
 _AUDIT = {"recipe": "auto", "steps": None}
 SPELLED_OUT: dict[str, Options] = {"train": {}, "leak": _LEAK, "audit": _AUDIT, "search-attack": _AUDIT}
 SPELLED_OUT |= {"harden": _HARDEN, "search-defense": _HARDEN}
