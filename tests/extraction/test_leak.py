@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import failed_checks, results, wait_for, without_run
+from PIL import Image
 
 import heatproof as hp
 from heatproof import serving
@@ -210,6 +211,14 @@ def test_a_billion_is_refused(cli, option):
     assert (status, option in printed) == (2, True)
 
 
+def test_a_window_reaches_the_adversarys_images():
+    Path("scans").mkdir()
+    for number in range(20):
+        Image.fromarray(np.full((8, 8), 1000 + number, np.uint16)).save(f"scans/{number}.png")
+    pool = set_up(Service(), "scans", None, LeakSettings(window=(0, 2000)), None).pool
+    assert pool.read().mean() == pytest.approx(0.505, abs=0.01)
+
+
 def test_a_full_disk_gives_one_message(cli, monkeypatch):
     def small(*arguments, connect=sqlite3.connect, **options):
         database = connect(*arguments, **options)
@@ -275,3 +284,9 @@ def test_poisoned_scores_keep_the_label_and_stay_probabilities():
     assert torch.equal(served.argmax(1), scores.argmax(1))
     assert torch.allclose(served.sum(1), torch.ones(200))
     assert 0.3 < (served - scores).abs().sum(1).max() <= SCORE_EPS + 1e-5
+
+
+@pytest.mark.slow
+def test_one_label_of_a_multi_label_model_can_be_the_victim(model, example):
+    found = hp.leak(model, example[0][:30], evaluation=example[0][30:40], label=1, **QUICK)
+    assert dict(found.results.settings)["classes"] == 2

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -81,12 +81,16 @@ def set_up(victim: Any, images: Any, size: tuple[int, int] | None, settings: Lea
     if not isinstance(victim, nn.Module | str | os.PathLike):
         if not callable(victim):
             raise InputError(f"The victim must be a model or a function, not {type(victim).__name__}.")
+        if settings.label is not None:
+            raise InputError("--label is for a model. Have your function return the decision on that label.")
         data = replace(data, preprocessing=replace(data.preprocessing, size=size)) if size else data
         first_images(data)
         evaluation = evaluation and replace(evaluation, preprocessing=data.preprocessing)
         service = Service(victim, store, batch_size=QUERY_BATCH)
         return Experiment(settings, explainer, *_divide(data, evaluation, settings), service, service)
-    inputs = prepare(victim, data, device=settings.device, labelled=False)
+    if size:
+        raise InputError("`size` is for a function. Give a model its size with heatproof.load(size=…).")
+    inputs = prepare(victim, data, device=settings.device, labelled=False, label=settings.label)
     sets = _divide(inputs.data, evaluation and prepare(inputs.model, evaluation, labelled=False).data, settings)
     model, tuned, batch_size = fit_for_the_job(inputs, explainer or EXPLAINERS["gradcam"])  # which needs one pass, too
 
@@ -114,8 +118,9 @@ def _open(images: Any, settings: LeakSettings) -> tuple[ImageSet, ImageSet | Non
                 f"For --adversary {settings.adversary}, give the victim's training images as --data, and --eval-data."
             )
         evaluation = images
-    data = replace(open_data(images, split=split, need_labels=False), labels=None).sample(settings.limit, settings.seed)
-    return data, None if evaluation is None else replace(open_data(evaluation, need_labels=False), labels=None)
+    opened = partial(open_data, window=settings.window, need_labels=False)
+    data = replace(opened(images, split=split), labels=None).sample(settings.limit, settings.seed)
+    return data, None if evaluation is None else replace(opened(evaluation), labels=None)
 
 
 def _divide(data: ImageSet, test_set: ImageSet | None, settings: LeakSettings) -> tuple[ImageSet, ImageSet]:
