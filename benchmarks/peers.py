@@ -10,7 +10,7 @@ from lime.lime_image import LimeImageExplainer
 from pytorch_grad_cam import GradCAM
 
 import heatproof as hp
-from heatproof.explainers.perturbation import superpixels
+from heatproof.explainers.masking import superpixels
 
 PGD_STEPS, SAMPLES = 10, 16
 

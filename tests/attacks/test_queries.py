@@ -91,7 +91,9 @@ def test_an_onnx_model_behind_a_flaky_http_service(cli, model, images):
     import onnxruntime
 
     batch = {"images": {0: "n"}}
-    torch.onnx.export(Served(model).eval(), (images,), "m.onnx", input_names=["images"], dynamic_axes=batch, dynamo=False)
+    torch.onnx.export(
+        Served(model).eval(), (images,), "m.onnx", input_names=["images"], dynamic_axes=batch, dynamo=False
+    )
     session, sizes = onnxruntime.InferenceSession("m.onnx"), []
 
     class Handler(BaseHTTPRequestHandler):
@@ -113,7 +115,9 @@ def test_an_onnx_model_behind_a_flaky_http_service(cli, model, images):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         Path("client.py").write_text(CLIENT.format(port=server.server_port))
         attack = "--goals", "pp-untargeted,pp-targeted", "--eps", "24/255", "--queries", 120
-        status, printed = cli("audit", "--service", "client.py:ask", "--data", "example", "--limit", 6, *attack, "--out", "a")
+        status, printed = cli(
+            "audit", "--service", "client.py:ask", "--data", "example", "--limit", 6, *attack, "--out", "a"
+        )
         server.shutdown()
     found = results("a")
     assert (status, found["verdict"]["level"]) == (0, "forgeable")
@@ -130,7 +134,11 @@ def plain_figures(example):
 
 @pytest.mark.parametrize(
     "build",
-    [weak.blurred_gradient, lambda: Wrapped(lambda x: (x * 255).round() / 255), lambda: Wrapped(lambda x: x + 0.01 * torch.randn_like(x))],
+    [
+        weak.blurred_gradient,
+        lambda: Wrapped(lambda x: (x * 255).round() / 255),
+        lambda: Wrapped(lambda x: x + 0.01 * torch.randn_like(x)),
+    ],
     ids=["blurred", "rounded", "noisy"],
 )
 def test_masked_gradients_and_noise_do_not_protect_a_model(example, plain_figures, build):

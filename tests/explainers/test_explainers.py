@@ -8,7 +8,7 @@ from torch import nn
 
 import heatproof as hp
 from heatproof.explainers.base import with_sharper_gradient
-from heatproof.explainers.perturbation import superpixels
+from heatproof.explainers.masking import superpixels
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.metrics.maps import mse, pcc
 from heatproof.speedups.copies import frozen_copy

@@ -79,7 +79,10 @@ def test_zennits_attributor_is_called_as_it_is(model, images):
 
 def test_an_object_without_a_twin_is_differentiated_and_its_sign_is_attacked(model, images):
     found = hp.audit(model, images[:3], goals="pp-untargeted", explainer=attr.InputXGradient(model), steps=12).to_dict()
-    assert (found["settings"]["search"], found["settings"]["transfer"]) == ("through the explainer's own gradient", False)
+    assert (found["settings"]["search"], found["settings"]["transfer"]) == (
+        "through the explainer's own gradient",
+        False,
+    )
     assert "gradients" not in failed_checks(found)
     assert found["goals"]["pp-untargeted"]["vulnerability_pcc"] < 0 < found["controls"]["noise"]["vulnerability_pcc"]
 

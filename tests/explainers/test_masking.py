@@ -45,7 +45,9 @@ def test_rise_equals_its_formula(model, images):
 @pytest.mark.parametrize("name", ["rise", "lime", "occlusion", "kernel-shap"])
 def test_the_direct_attack_moves_the_map_under_draws_that_it_never_saw(model, images, name):
     options = {} if name == "occlusion" else {"samples": 200}
-    found = hp.audit(model, images[:3], goals="pp-untargeted", explainer=get_explainer(name, **options), steps=8).results
+    found = hp.audit(
+        model, images[:3], goals="pp-untargeted", explainer=get_explainer(name, **options), steps=8
+    ).results
     assert "masks" in found.settings.search
     assert found.goals["pp-untargeted"]["robust_accuracy"] == 1
     assert found.goals["pp-untargeted"]["vulnerability"] > 1.5 * found.controls.noise["vulnerability"]

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from heatproof.attacks.base import Attack
 from heatproof.attacks.criterion import Attacker, Batch
 from heatproof.attacks.goals import GOALS
 from heatproof.attacks.recipes import get_attack
@@ -19,7 +20,6 @@ from heatproof.models.inputs import Inputs, Model, prepare
 from heatproof.runtime.state import isolated
 from heatproof.settings.attack import AttackSettings
 from heatproof.settings.base import InputSettings
-from heatproof.attacks.base import Attack
 from heatproof.systems.base import System
 from heatproof.systems.gradient_check import MOST_TRIALS
 from heatproof.systems.module import ModuleSystem
@@ -63,7 +63,7 @@ def attack(
         if is_service(model):
             inputs: Inputs | ServiceInputs = open_service(model, images, labels, settings, [goal])
         else:
-            inputs = prepare(model, images, labels, **settings.given(InputSettings))
+            inputs = prepare(cast(Model, model), images, labels, **settings.given(InputSettings))
         system, attacker = set_up(inputs, settings)
         parts = []
         for rows, pixels, truth in chunks(inputs, system.batch_size):
@@ -83,18 +83,24 @@ def set_up(inputs: Inputs | ServiceInputs, settings: AttackSettings) -> tuple[Sy
     probe, size = inputs.probe, (inputs.probe.shape[2], inputs.probe.shape[3])
     # The usual L2 radius is 0.5 at 32 pixels and about 3 at 224: the same change to a typical pixel.
     usual = 8 / 255 if settings.norm == "linf" else math.sqrt(math.prod(size)) / 64
-    eps, steps = usual if settings.eps is None else settings.eps, settings.steps or get_attack(settings.recipe).default_steps
+    eps, steps = (
+        usual if settings.eps is None else settings.eps,
+        settings.steps or get_attack(settings.recipe).default_steps,
+    )
     system: System
     if isinstance(inputs, ServiceInputs):
-        system, grid, queries = inputs.service, size, (settings.queries or DEFAULT_QUERIES) - SPARED_QUERIES
+        system, grid, queries = inputs.service, torch.ones(size), (settings.queries or DEFAULT_QUERIES) - SPARED_QUERIES
     else:
-        built = ModuleSystem.build(inputs.model, get_explainer(settings.explainer), probe, settings.tuned, settings.batch_size)
+        built = ModuleSystem.build(
+            inputs.model, get_explainer(settings.explainer), probe, settings.tuned, settings.batch_size
+        )
         sample = inputs.data.sample(MOST_TRIALS, settings.seed).read(device=probe.device)
         system = built.checked_on(sample, eps / (1 if settings.norm == "linf" else math.sqrt(probe[0].numel())))
-        searched = built.explainer if built.by_transfer else built.surrogate.explainer
-        grid = size if built.explainer.masking else searched(built.model, probe[:1]).attributions.shape[1:]  # type: ignore[assignment]
+        grid = built.grid(probe)
         # A costly explainer gets fewer, so that falling back on queries does not take over the audit.
-        queries = settings.queries or math.ceil(DEFAULT_QUERIES * steps / Attack.default_steps / max(1, system.cost / 4))
+        queries = settings.queries or math.ceil(
+            DEFAULT_QUERIES * steps / Attack.default_steps / max(1, system.cost / 4)
+        )
     target = choose_target(settings.target, size, grid, settings.tau)
     wanted = None if settings.target_class is None else inputs.class_number(settings.target_class)
     return system, Attacker(eps, target, settings, steps, wanted, queries)

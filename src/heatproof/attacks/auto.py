@@ -9,9 +9,9 @@ from torch import Tensor
 
 from heatproof.attacks.base import Attack, AttackResult
 from heatproof.attacks.goals import GOALS
-from heatproof.attacks.searches import MOST_WRONG_CLASSES, FlipSearch, MapSearch, best_suited_classes
 from heatproof.attacks.masks import MaskSearch
 from heatproof.attacks.queries import QuerySearch
+from heatproof.attacks.searches import MOST_WRONG_CLASSES, FlipSearch, MapSearch, best_suited_classes
 from heatproof.systems.base import System
 from heatproof.systems.module import ModuleSystem
 
@@ -74,7 +74,9 @@ def rounds_for(name: str) -> list[Round]:
 def mask_rounds_for(name: str) -> list[Round]:
     """For RISE, LIME, occlusion and Kernel SHAP, whose rounds cost too much to go on once the goal is reached."""
     goal, sibling = GOALS[name], name.partition("-")[2]
-    further = [Round("go on, while that helps", MaskSearch("held", 0.3, number), _held_but_gaining) for number in (1, 2, 3)]
+    further = [
+        Round("go on, while that helps", MaskSearch("held", 0.3, number), _held_but_gaining) for number in (1, 2, 3)
+    ]
     if goal.prediction == "ignore":
         return [
             Round("take what keeping the prediction found", Borrow(f"pp-{sibling}", with_history=True), _every),
@@ -113,7 +115,9 @@ class Auto(Attack[System]):
             for _, attack, images in rounds:
                 borrows, before = isinstance(attack, Borrow), result.score
                 if not (borrows and number):  # the other goal has been through every stage already
-                    result = attack.improve(system if borrows else view, result, left & images(State(view, result, gain)))
+                    result = attack.improve(
+                        system if borrows else view, result, left & images(State(view, result, gain))
+                    )
                 gain = result.score.gain_over(before)
             if result.success.all() and not result.unsettled.any():
                 break

@@ -90,7 +90,11 @@ class Search(Attack[S]):
             result = replace(result, history=result.history.extended(rows, trace, found.steps))
         ball = result.criterion.batch.ball[rows]
         outputs = system(ball.snap(ball.project(found.images.detach())))
-        result = result.offered(outputs, rows) if self.keeps_best else replace(result, best=result.best.replaced(rows, outputs))
+        result = (
+            result.offered(outputs, rows)
+            if self.keeps_best
+            else replace(result, best=result.best.replaced(rows, outputs))
+        )
         if found.trace:
             return result
         return replace(result, history=result.history.extended(rows, result.score[rows, None], torch.ones_like(rows)))

@@ -11,7 +11,6 @@ from heatproof.attacks.loop import Iterate, Objective
 from heatproof.explainers.base import Explained, resize, to_maps, with_sharper_gradient
 from heatproof.metrics.logits import logit_scale, margin
 from heatproof.metrics.maps import mse, pcc
-from heatproof.models.classifier import Classifier
 from heatproof.systems.base import PerImage
 from heatproof.systems.surrogate import Surrogate
 
@@ -65,7 +64,11 @@ class FlipLoss(Objective):
         self.scale = logit_scale(criterion.batch.clean.logits)
 
     def __call__(self, images: Tensor, progress: float) -> Iterate:
-        logits, labels, aim = self.surrogate.logits(images), self.criterion.batch.labels, self.criterion.attacker.target_class
+        logits, labels, aim = (
+            self.surrogate.logits(images),
+            self.criterion.batch.labels,
+            self.criterion.attacker.target_class,
+        )
         self.scale = torch.maximum(self.scale, logit_scale(logits) * (progress == 0))
         logits = logits / self.scale[:, None]
         lead = -margin(logits, labels) if aim is None else margin(logits, torch.full_like(labels, aim))
@@ -79,7 +82,7 @@ class FlipLoss(Objective):
 
 
 class MarginPenalty(PerImage):
-    """λ·relu(margin), which makes `classes` win. λ grows for an image while its class loses, and shrinks while it wins."""
+    """λ·relu(margin), which makes `classes` win. λ grows for an image while its class loses, and else shrinks."""
 
     FIRST_WEIGHT, RAISE, LOWER = 0.04, 1.3, 0.95
     WANTED_MARGIN, SAFE_MARGIN = 0.03, 0.008

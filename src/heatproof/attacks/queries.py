@@ -85,7 +85,9 @@ class _Walk(PerImage):
         # Bare labels give no margin to lower. Then the class's own map is worn down, which weakens its evidence.
         losing = gap + 1e-3 * pcc(found.maps, criterion.batch.clean.maps)
         penalty = MARGIN_WEIGHT * (gap + WANTED_MARGIN).relu() * (goal.prediction != "ignore")
-        return losing.where(criterion.score(found).missed, likeness * (1 if goal.explanation == "disrupt" else -1) + penalty)
+        return losing.where(
+            criterion.score(found).missed, likeness * (1 if goal.explanation == "disrupt" else -1) + penalty
+        )
 
     def _map_gain(self, found: Outputs) -> Tensor:
         """What each pixel of the new map adds to the wanted correlation, to second order."""
@@ -95,7 +97,7 @@ class _Walk(PerImage):
         return -gain if self.criterion.goal.explanation == "disrupt" else gain
 
     def _propose(self, missed: Tensor, progress: float, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """N×4 squares, half the image apart: where each lies, its signs, and the part of the map that it answers for."""
+        """N×4 squares, half the image apart: where each lies, its signs, and its part of the map."""
         count, channels, height, width = self.signs.shape
 
         def draw(*shape: int) -> Tensor:

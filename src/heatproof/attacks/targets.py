@@ -35,8 +35,8 @@ class Target:
         return self.nearest < 0.75 * (self.tau or THRESHOLDS["square"])
 
 
-def choose_target(target: Any, size: tuple[int, int], grid: tuple[int, int], tau: float | None = None) -> Target:
-    """The given target, or else the first of the usual ones that a map on `grid` can draw."""
+def choose_target(target: Any, size: tuple[int, int], grid: Tensor, tau: float | None = None) -> Target:
+    """The given target, or else the first usual one that a map can draw on the cells of `grid` that are True."""
     options = (make_target(each, size, tau) for each in (THRESHOLDS if target is None else [target]))
     fitted = (replace(option, nearest=_nearest_on_grid(option.map[None], grid)) for option in options)
     first = next(fitted)
@@ -58,12 +58,14 @@ def make_target(target: str | Path | Tensor, size: tuple[int, int], tau: float |
     return Target(name, scaled, tau)
 
 
-def _nearest_on_grid(target: Tensor, grid: tuple[int, int]) -> float:
+def _nearest_on_grid(target: Tensor, grid: Tensor) -> float:
     """Fit the grid to the target directly, with no model in the way."""
-    values = torch.nn.functional.adaptive_avg_pool2d(target, grid)
+    if grid.shape == target.shape[1:] and grid.all():
+        return 0
+    values = torch.nn.functional.adaptive_avg_pool2d(target, (grid.shape[0], grid.shape[1]))
     values, distances = values + 1e-3 * torch.rand(values.shape, generator=seeded("target")), []
     for _ in range(30):
-        distances.append(mse(to_maps(values.requires_grad_(), target.shape[1:]), target).sum())
+        distances.append(mse(to_maps(values.requires_grad_() * grid, target.shape[1:]), target).sum())
         values = (values - 0.02 * loss_gradient(distances[-1], values).sign()).detach()
     return min(distance.item() for distance in distances)
 

@@ -69,7 +69,7 @@ def audit(
             service = open_service(model, images, labels, settings, _goal_names(settings), store, size, classes)
             decisions: dict[str, Any] = {"": service}
         else:
-            decisions = _decisions(model, images, labels, settings)  # type: ignore[arg-type]
+            decisions = _decisions(model, images, labels, settings)
         if is_service(model):
             progress(f"at most {service.service.budget.limit:,} queries", 0)
         run, records = stack.enter_context(runner(settings)), {}
@@ -90,10 +90,11 @@ def _goal_names(settings: AuditSettings) -> list[str]:
     return [name for name in GOALS if name in (settings.goals or GOALS)]
 
 
-def _decisions(model: Model, images: Any, labels: Any, settings: AuditSettings) -> dict[str, Inputs]:
+def _decisions(model: Any, images: Any, labels: Any, settings: AuditSettings) -> dict[str, Inputs]:
     """One for an ordinary classifier, and one for each chosen label of a multi-label model."""
     chosen = [settings.label] if isinstance(settings.label, int) else list(settings.label or ())
-    options = settings.given(InputSettings) | {"label": chosen[0] if len(chosen) == 1 else None}
+    options = settings.given(InputSettings)
+    options["label"] = chosen[0] if len(chosen) == 1 else None
     if len(chosen) > 1:
         model = copy.copy(ready(model, settings.device))
         model.multi_label = True
@@ -107,7 +108,9 @@ def _decisions(model: Model, images: Any, labels: Any, settings: AuditSettings) 
     return {each.classes[1]: each for each in map(inputs.decision, chosen or range(len(inputs.classes)))}
 
 
-def _plan(inputs: Inputs | ServiceInputs, settings: AuditSettings, reference: Model | None, folder: Path | None) -> Plan:
+def _plan(
+    inputs: Inputs | ServiceInputs, settings: AuditSettings, reference: Model | None, folder: Path | None
+) -> Plan:
     system, attacker = set_up(inputs, settings)
     for eps in (attacker.eps, *settings.sweep):
         if eps == 0 or (eps * 255 < 1 - 1e-4 and on_8_bit_grid(inputs.probe).any()):
@@ -121,7 +124,9 @@ def _plan(inputs: Inputs | ServiceInputs, settings: AuditSettings, reference: Mo
     return replace(plan, reference=replace(system, model=original))
 
 
-def _record(plan: Plan, inputs: Inputs | ServiceInputs, settings: AuditSettings, run: Callable[[Plan], Shard]) -> Record[AuditResults]:
+def _record(
+    plan: Plan, inputs: Inputs | ServiceInputs, settings: AuditSettings, run: Callable[[Plan], Shard]
+) -> Record[AuditResults]:
     shard, attacker = run(plan), plan.attacker
     results = _results(plan, inputs, shard)
     if others := {*settings.sweep} - {attacker.eps}:
@@ -131,9 +136,9 @@ def _record(plan: Plan, inputs: Inputs | ServiceInputs, settings: AuditSettings,
         ]
     system, facts = plan.system, machine_facts(inputs.probe.device) | {"batch_size": plan.system.batch_size}
     if isinstance(system, Service):
-        results.run = Part(**facts, queries=system.spent, new_queries=system.paid, failed_calls=system.failures)
+        results.run = Part.of(**facts, queries=system.spent, new_queries=system.paid, failed_calls=system.failures)
     elif isinstance(system, ModuleSystem):
-        results.run = Part(**facts, speedups=getattr(system.surrogate.model, "speedups", []))
+        results.run = Part.of(**facts, speedups=getattr(system.surrogate.model, "speedups", []))
     classes = np.array(_class_names(plan, inputs))
     pictures = {key: classes[array] if key.endswith(".predictions") else array for key, array in shard.pictures.items()}
     return Record(results, _samples(shard, plan, inputs), pictures)
@@ -185,10 +190,14 @@ def _describe(plan: Plan, inputs: Inputs | ServiceInputs) -> Audited:
     if isinstance(system, ModuleSystem):
         layer = system.model.explained_layer(inputs.probe) if system.surrogate.explainer.uses_layer else None
         layer = None if system.by_transfer or system.explainer.masking else layer
-        about = {"explainer": system.explainer.name, "layer": layer and str(layer), "grid": layer and layer.grid}
+        about: dict[str, object] = {
+            "explainer": system.explainer.name,
+            "layer": layer and str(layer),
+            "grid": layer and layer.grid,
+        }
         about |= {"search": system.route, "transfer": system.by_transfer}
     else:
-        about = {"explainer": "service's", "search": "by queries alone", "transfer": False, "service": True}
+        about = {"explainer": "the service", "search": "by queries alone", "transfer": False, "service": True}
         about["queries"] = attacker.settings.queries or DEFAULT_QUERIES
     chosen = about | {
         "recipe": os.path.basename(recipe) if isinstance(recipe, str) else type(recipe).__name__,
@@ -222,6 +231,8 @@ def _samples(shard: Shard, plan: Plan, inputs: Inputs | ServiceInputs) -> pd.Dat
     names = pd.Series([inputs.data.name(row) for row in range(len(inputs.data))], dtype="category")
     samples["image"] = names.array[samples["row"].to_numpy()]
     for column in ("label", "clean_prediction", "prediction"):
-        samples[f"{column}_name"] = pd.Series(_class_names(plan, inputs), dtype="category").array[samples[column].to_numpy()]
+        samples[f"{column}_name"] = pd.Series(_class_names(plan, inputs), dtype="category").array[
+            samples[column].to_numpy()
+        ]
     first = ["row", "image", "goal", "label_name", "clean_prediction_name", "prediction_name"]
     return samples[first + [column for column in samples if column not in first]]

@@ -73,8 +73,8 @@ def _gradients(trial: GradientCheck) -> Check:
         trial.passed,
         f"The gradients agree with finite differences. Their error is {sizes}.",
         f"The gradients are masked or wrong: against finite differences, their error is {sizes}. The attack fell "
-        "back on a straight-through gradient and on queries, which can show weakness but not strength. Remove rounding, "
-        "detach(), no_grad or a custom backward pass, and audit again.",
+        "back on a straight-through gradient and on queries, which can show weakness but not strength. "
+        "Remove rounding, detach(), no_grad or a custom backward pass, and audit again.",
         OF_MAPS if errors["prediction"] < TOLERATED_ERROR else ATTACKED,
     )
 
@@ -86,7 +86,10 @@ def _determinism(system: ModuleSystem, images: Tensor) -> Check:
     drift = (first.logits - second.logits).abs().amax(1) / logit_scale(first.logits)
     return check(
         "determinism",
-        not system.is_random and drift.median() < 1e-3 and drift.max() < 1e-2 and mse(first.maps, second.maps).median() < 1e-5,
+        not system.is_random
+        and drift.median() < 1e-3
+        and drift.max() < 1e-2
+        and mse(first.maps, second.maps).median() < 1e-5,
         "The same image gives the same logits and map twice, in whichever batch.",
         "The same image gave different results: the forward pass or the explainer is random, or depends on the rest "
         "of the batch. Random results were averaged over a few draws, which can show weakness but not strength. "

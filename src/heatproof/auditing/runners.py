@@ -74,5 +74,7 @@ def _audit_shard(plan: Plan, rows: Tensor, images: Tensor, labels: Tensor | None
 
 def _without_copies(system: ModuleSystem, device: str) -> ModuleSystem:
     model, check = ready(system.model, device), system.gradient_check
-    check = check and replace(check, model=model, surrogate=Surrogate(model, system.explainer), images=check.images.cpu())
+    check = check and replace(
+        check, model=model, surrogate=Surrogate(model, system.explainer), images=check.images.cpu()
+    )
     return replace(system, model=model, surrogates=(), gradient_check=check)

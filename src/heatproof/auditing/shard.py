@@ -157,7 +157,9 @@ def _columns(
     } | {column: values for column, values in figures.items() if values is not None}
 
 
-def _goal_columns(result: AttackResult, reference: Tensor | None = None, stops_at_success: bool = False) -> dict[str, Tensor]:
+def _goal_columns(
+    result: AttackResult, reference: Tensor | None = None, stops_at_success: bool = False
+) -> dict[str, Tensor]:
     return _columns("goals", result.criterion.batch, result.best, reference, result) | {
         "prediction_as_wanted": ~result.score.missed,
         "steps": result.history.steps,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from heatproof.explainers.base import Explained, NotFinite
+from heatproof.explainers.base import NotFinite
 from heatproof.metrics.faithfulness import deletion_faithfulness
 from heatproof.metrics.maps import has_moved, pcc
 from heatproof.results.record import Figures
@@ -90,7 +90,10 @@ class _Randomised(TorchFunctionMode):
         for model in models:
             weights = [weight for weight in model.parameters() if weight.ndim > 1]
             for number, weight in enumerate(weights[len(weights) // 2 :]):
-                generator, shapes = seeded("randomised weights", draw, number), ((len(weight), 1), (1, weight[0].numel()))
+                generator, shapes = (
+                    seeded("randomised weights", draw, number),
+                    ((len(weight), 1), (1, weight[0].numel())),
+                )
                 rows, columns = (torch.randint(2, shape, generator=generator).to(weight) * 2 - 1 for shape in shapes)
                 flipped = (weight.detach().flatten(1) * rows * columns).view(weight.shape)
                 self._replacements[id(weight)] = flipped.requires_grad_(weight.requires_grad)

@@ -129,7 +129,8 @@ def _tried(results: AuditResults) -> str:
     who = f"may ask {settings.queries:,} queries for each image and goal" if settings.service else "knows the model"
     text = (
         f"An attacker who {who} changed each of {settings.images:,} images by {limit}, "
-        f"for {count} goal{'s' * (count > 1)}, against the {settings.explainer} maps. The search went {settings.search}."
+        f"for {count} goal{'s' * (count > 1)}, against the maps of {settings.explainer}. "
+        f"The search went {settings.search}."
     )
     if settings.service:
         text += " A map that held here is not thereby safe from an attacker who has the weights."

@@ -14,7 +14,9 @@ def audit(
     subject: Subject,
     settings: AuditSettings,
     output: Output,
-    service: Annotated[str | None, Option(help="file.py:function that calls your service, in place of --model.")] = None,
+    service: Annotated[
+        str | None, Option(help="file.py:function that calls your service, in place of --model.")
+    ] = None,
     reference: Annotated[str | None, Option(help="A model, or a checkpoint of --model, for Fid and Dev.")] = None,
     save_images: Annotated[bool, Option("--save-images", help="Write the attacked images as PNGs.")] = False,
     fail_if: FailIf = None,
@@ -35,14 +37,15 @@ def audit(
     inputs = *subject.files, reference, settings.target
     with staged(out, "audit", output.overwrite, inputs) as folder, progress_bar() as progress:
         model, data = (import_object(service), subject.data) if service else subject.load()
-        own = {"answers": workdir(folder), **subject.overrides()} if service else {}
+        options = settings.given() | ({"answers": workdir(folder), **subject.overrides()} if service else {})
+        options.setdefault("limit", None if subject.data else EXAMPLE_IMAGES)
         record = audit(
             model,
             data,
             reference=load_like(model, reference) if reference else None,
             save_images=folder / "images" if save_images else None,
             progress=progress,
-            **{"limit": None if subject.data else EXAMPLE_IMAGES} | settings.given() | own,
+            **options,
         )
         write_files(record, folder)
     conclude(record.results, out, (decision_table if record.results.decisions else goal_table)(record.results), gate)

@@ -34,7 +34,9 @@ def calibrate(
         return
     out, seed = output.folder("calibrate"), settings.seed
     with staged(out, "calibrate") as folder, progress_bar() as progress, isolated(seed):
-        inputs = prepare(*subject.load(), labelled=False, **{"limit": settings.limit} | settings.given(InputSettings))
+        inputs = prepare(
+            *subject.load(), labelled=False, **settings.model_dump(include=set(InputSettings.model_fields))
+        )
         export_maps(inputs, settings.target or "square", folder, seed, progress, explainer=settings.explainer)
     print(
         f"Each picture in {out / 'maps'} shows the target and a map. Have each labeller answer yes or no in a copy of "

@@ -39,8 +39,14 @@ def explain(
     settings = ExplainSettings.of(options)
     with isolated():
         explainer, given = get_explainer(method, **own), settings.given(InputSettings)
-        inputs = prepare(model, images, labelled=False, read_ahead=explainer.is_slow, **given)
+        inputs = prepare(
+            model, images, labelled=False, read_ahead=explainer.is_slow, multi_label=classes is not None, **given
+        )
         home, classes = images.device if isinstance(images, Tensor) else "cpu", settings.target_class or classes
+        if inputs.multi_label and isinstance(classes, int | str):
+            inputs, classes = inputs.decision(classes), 1
+        elif inputs.multi_label and not explainer.gradient:  # the others explain a logit, which is the label's own
+            raise InputError(f"For a multi-label model, {explainer.name} explains one label at a time. Give `label`.")
         batches = explain_batches(inputs, explainer, classes, settings.tuned)
         maps = torch.cat([found.maps.to(home) for _, _, found in batches])
     if len(maps) > 1 and not maps.any():
@@ -68,7 +74,11 @@ def fit_for_the_job(inputs: Inputs, explainer: Explainer, tuned: bool = True) ->
     if explainer.uses_layer and not probe.is_cuda:  # these keep no graph, and run fastest inside the caches
         size = max(1, min(8, 2**20 // pixels), CACHED_PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
     else:
-        size = fitting_batch_size(model, probe, partial(explainer, model) if explainer.module else model) if count > 2 else 2
+        size = (
+            fitting_batch_size(model, probe, partial(explainer, model) if explainer.module else model)
+            if count > 2
+            else 2
+        )
     passes = count * explainer.passes / (40 if probe.is_cuda else 1)
     large = passes >= FEWEST_PASSES and passes * pixels >= FEWEST_PIXELS
     convolutional = sum(isinstance(part, nn.Conv2d) for part in model.modules()) > 1  # a transformer's stem is one

@@ -42,7 +42,9 @@ def with_known_sign(explainer: Explainer, model: Classifier, probe: Tensor) -> E
 
 
 def _explainer(name: str, function: Function, module: nn.Module | None) -> Explainer:
-    def compute(model: Classifier, images: Tensor, classes: Tensor | None, differentiable: bool) -> tuple[Tensor, Tensor]:
+    def compute(
+        model: Classifier, images: Tensor, classes: Tensor | None, differentiable: bool
+    ) -> tuple[Tensor, Tensor]:
         with torch.set_grad_enabled(differentiable):
             logits = model(images)
         given = images if differentiable and images.requires_grad else images.detach().clone().requires_grad_()

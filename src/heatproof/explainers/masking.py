@@ -79,7 +79,7 @@ def lime(image: Tensor, samples: int, seed: Any) -> Masking:
 
 
 def kernel_shap(image: Tensor, samples: int, seed: Any) -> Masking:
-    """Lundberg and Lee 2017: the same regression, on coalitions drawn from the Shapley kernel, each with its complement."""
+    """Lundberg and Lee 2017: the same regression, on coalitions from the Shapley kernel and their complements."""
     segments, generator = superpixels(image), seeded(seed)
     count = int(segments.max()) + 1
     sizes = torch.arange(1, max(2, count))

@@ -1,16 +1,11 @@
 """The map as the region whose removal takes the class away."""
 
-import math
-from collections.abc import Callable
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from heatproof.data.pixels import blur
-from heatproof.explainers.base import copies_per_pass, explained_classes, resize
+from heatproof.explainers.base import explained_classes, resize
 from heatproof.models.classifier import Classifier
-from heatproof.runtime.randomness import seeded
 
 
 def mask(model: Classifier, images: Tensor, classes: Tensor | None, _: bool, samples: int) -> tuple[Tensor, Tensor]:

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from heatproof.errors import InputError, choose, unknown
 from heatproof.explainers import cam, gradients, masking, perturbation
+from heatproof.explainers.base import Explainer
 from heatproof.explainers.foreign import foreign_explainer
-from heatproof.explainers.base import Explainer, explained_classes
-from heatproof.models.classifier import Classifier, at_least_float32
+from heatproof.models.classifier import Classifier
 from heatproof.runtime.plugins import import_object
 from heatproof.settings.attack import SamplingSettings
 

@@ -22,8 +22,12 @@ LARGEST_SIDE = 64
 QUERY_BATCH = 64
 
 MAP_BUILDERS = {
-    "rise": lambda scorer, images, queries: EXPLAINERS["rise"].compute(scorer, images, None, False, samples=queries - 1, cells=4, seed=0),
-    "lime": lambda scorer, images, queries: EXPLAINERS["lime"].compute(scorer, images, None, False, samples=queries, seed=0),
+    "rise": lambda scorer, images, queries: EXPLAINERS["rise"].compute(
+        scorer, images, None, False, samples=queries - 1, cells=4, seed=0
+    ),
+    "lime": lambda scorer, images, queries: EXPLAINERS["lime"].compute(
+        scorer, images, None, False, samples=queries, seed=0
+    ),
 }
 """Each spends `queries` per image, the image itself included."""
 

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -166,10 +166,21 @@ class Classifier(nn.Module):
         """A copy in float32. With `sharing` its weights are frozen views of these, to be replaced but never written."""
         # weight_norm leaves tensors that deepcopy refuses.
         held = [value for part in self.modules() for value in list(vars(part).values())]
-        made = {id(value): value.detach() for value in held if isinstance(value, Tensor)}
+        made: dict[int, Any] = {id(value): value.detach() for value in held if isinstance(value, Tensor)}
         if sharing:
             made |= {id(w): nn.Parameter(w.detach(), False) for w in self.parameters() if type(w) is nn.Parameter}
+        for hooks in (part._forward_hooks for part in self.modules()):
+            if (kept := OrderedDict(each for each in hooks.items() if not _collects_for_a_cam(each[1]))) != hooks:
+                made[id(hooks)] = kept
         return owners_copy(self, made).float()
+
+    def at_layer(self, layer: str | None) -> Self:
+        """The same module, explained at another layer."""
+        if layer == self.layer:
+            return self
+        view = copy.copy(self)
+        view.layer, view._layers = layer, {}
+        return view
 
     def centred(self) -> Self:
         """The same module and probabilities, with the mean logit subtracted: its maps lack what all classes share."""
@@ -198,7 +209,7 @@ class Classifier(nn.Module):
         return digest.hexdigest()
 
     def _run(self, images: Tensor) -> Tensor:
-        inputs = self._standardise(images)
+        inputs = self.standardise(images)
         with in_mode(self.module, self._learning):
             scores = self._first_scores(inputs) if self._reader is None else self._reader(self.module, inputs)
         return self._finish(at_least_float32(scores))
@@ -219,7 +230,7 @@ class Classifier(nn.Module):
         self._reader = obstacles.around(reader)
         return scores if self._reader is reader else self._reader(self.module, inputs)
 
-    def _standardise(self, images: Tensor) -> Tensor:
+    def standardise(self, images: Tensor) -> Tensor:
         inputs = (images - self.mean) / self.std
         return (inputs.flip(1) if self.preprocessing.bgr else inputs).to(self._input_dtype)
 
@@ -243,6 +254,11 @@ def class_gradient(logits: Tensor, classes: Tensor, by: Tensor, differentiable: 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _collects_for_a_cam(hook: Any) -> bool:
+    """These libraries leave a hook on the module that stores every pass, which in a copy nothing would ever clear."""
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(("pytorch_grad_cam", "torchcam"))
 
 
 def _layer_name(module: nn.Module, layer: str | nn.Module | None) -> str | None:

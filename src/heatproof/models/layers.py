@@ -55,6 +55,11 @@ class Layer:
         heights, widths = zip(*(branch.layout.covering_grid for branch in self.branches))
         return max(heights), max(widths)
 
+    @property
+    def seen(self) -> Tensor:
+        """h×w: the cells that the model looks at, which are all of them unless it crops."""
+        return self.as_grid(*(torch.ones(branch.layout.shape) for branch in self.branches))[0].any(0)
+
     def __str__(self) -> str:
         return " + ".join(map(str, self.branches))
 

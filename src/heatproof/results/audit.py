@@ -90,8 +90,8 @@ class AuditResults(Results):
         if goal:
             gaps = [] if threats <= goal.threats else [f"The goal {goal.name} does not attack it."]
         else:
-            lacking = [GOALS_NEEDED[threat] for threat in sorted(threats)]
-            lacking = [sets[0] for sets in lacking if not any(each <= self.goals.keys() for each in sets)]
+            needed = [GOALS_NEEDED[threat] for threat in threats]
+            lacking = [sets[0] for sets in needed if not any(each <= self.goals.keys() for each in sets)]
             gaps = [f"Add {' and '.join(sorted(set().union(*lacking)))} to --goals."] if lacking else []
         picks_a_class = bool(figure.threats) and (goal is None or goal.prediction != "keep")
         narrowings = {

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,10 @@ class Part(BaseModel):
     """A part of results.json. It keeps the keys that it does not declare, so that a stored run opens whole."""
 
     model_config = ConfigDict(extra="allow", defer_build=True)
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        return cls.model_validate(values)
 
 
 class Figures(Part):

@@ -16,9 +16,9 @@ FLAGS = {figure.flag for figure in FIGURES.values()} | {"blank", "signed", "pred
 def write_csv(table: pd.DataFrame, path: Path) -> None:
     """Yes and no are written as 1 and 0."""
     text, flags = table.select_dtypes(exclude=["number", "bool"]), table.select_dtypes("bool")
-    safe = {name: text[name].astype(object).replace(FORMULA, "'", regex=True) for name in text}
+    safe = {str(name): text[name].astype(object).replace(FORMULA, "'", regex=True) for name in text}
     with replacing(path) as scratch:
-        table = table.assign(**safe, **{name: flags[name].astype("Int8") for name in flags})
+        table = table.assign(**safe, **{str(name): flags[name].astype("Int8") for name in flags})
         table.to_csv(scratch, index=False, float_format="%.6g", errors="backslashreplace")
 
 

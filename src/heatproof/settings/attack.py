@@ -44,7 +44,9 @@ class SamplingSettings(Settings):
 
 
 class MapSettings(RunSettings):
-    explainer: Any = option("gradcam", "One from `heatproof names`, or file.py:name for a function or another library's object.")
+    explainer: Any = option(
+        "gradcam", "One from `heatproof names`, or file.py:name for a function or another library's object."
+    )
 
 
 class TargetSettings(MapSettings):
@@ -75,7 +77,10 @@ class AttackSettings(TargetSettings, InputSettings):
     )
     steps: Steps | None = option(None, "Steps in a round: 48 for auto, 500 for paper.")
     queries: Count | None = option(
-        None, "The most for each image and goal, where an attack has only answers to go by: 1,000 by default.", ge=20, le=10**6
+        None,
+        "The most for each image and goal, where an attack has only answers to go by: 1,000 by default.",
+        ge=20,
+        le=10**6,
     )
     strategy: Annotated[str, one_of("strategy", "attacks.goals:STRATEGIES")] = option(
         "highest-wrong", "The wrong class to aim at: highest-wrong, random or trivial."

@@ -90,6 +90,15 @@ class ModuleSystem(System):
         logits, attributions = torch.cat([p.logits for p in parts]), torch.cat([p.attributions for p in parts])
         return require_finite(Explained(logits, attributions, parts[0].size, any(p.signed for p in parts)), images)
 
+    def grid(self, probe: Tensor) -> Tensor:
+        """The cells of the map, with False for any that the model never looks at."""
+        searched = self.explainer if self.by_transfer else self.surrogate.explainer
+        if self.explainer.masking:
+            return torch.ones(probe.shape[2:])
+        if searched.uses_layer:
+            return self.model.explained_layer(probe).seen
+        return torch.ones(searched(self.model, probe[:1]).attributions.shape[1:])
+
     def checked_on(self, images: Tensor, reach: float) -> Self:
         """With a check of its gradients on these images, which runs when it is first asked."""
         explainer = None if self.by_transfer or self.explainer.masking else self.explainer

@@ -66,7 +66,9 @@ def open_service(
     for _ in data.batches(BATCH_SIZE):
         pass
     budget = (settings.queries or DEFAULT_QUERIES) * len(data) * len(goals)
-    service = Service(function, store, budget, batch_size=settings.batch_size or BATCH_SIZE, retries=RETRIES, signed=True)
+    service = Service(
+        function, store, budget, batch_size=settings.batch_size or BATCH_SIZE, retries=RETRIES, signed=True
+    )
     first = service.answer(probe[:1])
     if first.maps is None and goals != ["po"]:
         raise InputError("The service returned no maps. Return (labels or scores, maps), or attack only the goal po.")
