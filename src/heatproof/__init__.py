@@ -19,6 +19,7 @@ _HOMES = {
     "leak": "extraction.leak",
     "load": "models.loading",
     "open_run": "runs.reading",
+    "plot": "report.plot",
     "save": "models.saving",
     "study": "studies.run",
     "train": "training.train",

@@ -54,11 +54,11 @@ def test_a_service_is_never_called_robust(images, labels):
 def test_an_interrupted_audit_keeps_what_it_paid_for(images):
     options = {"goals": "pp-targeted", "queries": 60}
     whole, resumed = Counting(), Counting(fails_after=200)
-    expected = hp.audit(whole, images, answers="whole", **options).to_dict()
+    expected = hp.audit(whole, images, workdir="whole", **options).to_dict()
     with pytest.raises(KeyboardInterrupt):
-        hp.audit(resumed, images, answers="kept", **options)
+        hp.audit(resumed, images, workdir="kept", **options)
     resumed.fails_after = None
-    assert without_run(hp.audit(resumed, images, answers="kept", **options).to_dict()) == without_run(expected)
+    assert without_run(hp.audit(resumed, images, workdir="kept", **options).to_dict()) == without_run(expected)
     assert resumed.asked <= whole.asked + 16
 
 
@@ -121,7 +121,7 @@ def test_an_onnx_model_behind_a_flaky_http_service(cli, model, images):
         server.shutdown()
     found = results("a")
     assert (status, found["verdict"]["level"]) == (0, "forgeable")
-    assert printed.index("at most 1,440 queries") < printed.index("pp-targeted")
+    assert "0% at most 1,440 queries" in printed
     assert sum(sizes) == found["run"]["new_queries"] <= found["run"]["queries"] <= 1440
     assert found["run"]["failed_calls"] == len(sizes) // 23 > 0
     assert 'id="queries"' in Path("a/report.html").read_text()

@@ -28,14 +28,14 @@ def data(example):
 
 def test_each_label_has_the_figures_of_its_own_binary_model(data):
     record = hp.audit(build(), *data, "po", steps=4)
-    assert list(record.results.decisions) == NAMES
-    assert record.samples["decision"].value_counts().tolist() == [12] * 3
-    for number, found in enumerate(record.results.decisions.values()):
+    assert list(record.results.compared) == NAMES
+    assert record.samples["audit"].value_counts().tolist() == [12] * 3
+    for number, found in enumerate(record.results.compared.values()):
         binary = Wrapped(after=lambda z, number=number: findings(z)[:, number])
         alone = hp.audit(binary, data[0], data[1][:, number], "po", steps=4).results
         assert found.clean["accuracy"] == alone.clean["accuracy"]
         assert found.worst_case["robust_accuracy"] == alone.worst_case["robust_accuracy"]
-    assert 'id="labels"' in hp.write_run(record, "a").read_text()
+    assert 'id="compared"' in hp.write_run(record, "a").read_text()
     assert hp.open_run("a").to_dict() == record.to_dict()
 
 
@@ -44,7 +44,7 @@ def test_a_gate_must_open_for_every_chosen_label(cli, data, tmp_path):
     (tmp_path / "m.py").write_text(f"import runpy\nbuild = runpy.run_path({__file__!r})['build']\n")
     arguments = "--model", "m.py:build", "--data", "d.npz", "--goals", "po", "--steps", 2, "--out", "a"
     status, printed = cli("audit", *arguments, "--label", "bag,shoe", "--fail-if", "verdict!=resisted")
-    assert (status, list(results("a")["decisions"])) == (1, ["bag", "shoe"])
+    assert (status, list(results("a")["compared"])) == (1, ["bag", "shoe"])
     assert "for bag" in printed and "for shoe" in printed
     assert cli("explain", *arguments[:4], "--label", "bag")[0] == 0
     assert "--label" in cli("explain", *arguments[:4], "--out", "e")[1]

@@ -43,7 +43,9 @@ def test_a_cam_object_gives_the_built_in_maps_and_is_attacked_as_strongly(model,
     found = hp.audit(model, images, goals="pp-untargeted", explainer=cam, steps=8).results
     assert "built-in gradcam" in found.settings.search
     assert not {"gradients", "determinism"} & {check.name for check in found.failed_checks}
-    assert found.worst_case["vulnerability"] == pytest.approx(mse(expected.maps, expected.clean_maps).mean(), rel=0.05)
+    assert found.worst_case["vulnerability"] == pytest.approx(
+        mse(expected.maps, expected.clean_maps).mean().item(), rel=0.05
+    )
     assert all(weight.grad is None for weight in model.parameters())
 
 

@@ -1,5 +1,7 @@
 """Occlusion and Kernel SHAP against their references, and the direct attack on all four masking explainers."""
 
+import math
+
 import pytest
 import torch
 from captum import attr
@@ -8,7 +10,7 @@ from helpers import scaled
 import heatproof as hp
 from heatproof.explainers import masking
 from heatproof.explainers.table import get_explainer
-from heatproof.metrics.maps import mse, pcc
+from heatproof.metrics.maps import mse
 
 pytestmark = pytest.mark.slow
 
@@ -24,13 +26,17 @@ def test_kernel_shap_gives_the_shapley_values(model, images, monkeypatch):
     monkeypatch.setattr(masking, "superpixels", lambda _: segments)
     image, label = images[4:5], model(images[4:5]).argmax(1)
     fill = masking.kernel_shap(image[0], 2, 0).fill(image[0])[None]
-    expected = attr.KernelShap(lambda x: model(x).softmax(1)).attribute(
-        image, fill, label, feature_mask=segments[None, None], n_samples=1500, perturbations_per_eval=250
-    )[:, 0]
-    found = get_explainer("kernel-shap")(model, image).attributions
-    assert pcc(found, expected) > 0.98
-    gap = (model(image).softmax(1) - model(fill).softmax(1))[0, label]
-    assert found[0, ::10, ::10].sum().item() == pytest.approx(gap.item(), abs=1e-3)
+    kept = (torch.arange(512)[:, None] >> torch.arange(9)) % 2 == 1
+    worth = model(torch.where(kept[:, None, segments], image, fill)).softmax(1)[:, label].detach()
+    sizes = kept.sum(1).tolist()
+    weights = [
+        [1 / (9 * math.comb(8, size - 1)) if has else -1 / (9 * math.comb(8, size)) for has in row]
+        for size, row in zip(sizes, kept.tolist())
+    ]
+    exact = (torch.tensor(weights) * worth).sum(0)
+    found = get_explainer("kernel-shap", samples=4000)(model, image).attributions[0, ::10, ::10].flatten()
+    assert torch.allclose(found, exact, atol=0.1 * exact.abs().max())
+    assert found.sum().item() == pytest.approx(exact.sum().item(), abs=1e-3)
 
 
 def test_rise_equals_its_formula(model, images):

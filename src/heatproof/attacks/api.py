@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+import heatproof
 from heatproof.attacks.base import Attack
 from heatproof.attacks.criterion import Attacker, Batch
 from heatproof.attacks.goals import GOALS
@@ -42,6 +43,12 @@ class Attacked:
     clean_predictions: Tensor
     prediction_as_wanted: Tensor
     success: Tensor
+    clean_images: Tensor
+
+    def plot(self, count: int = 4) -> Any:
+        """A Matplotlib figure of the first images and their maps, before and after."""
+        parts = {"image": self.clean_images, "map": self.clean_maps, "attacked": self.images, "its map": self.maps}
+        return heatproof.plot({title: part[:count] for title, part in parts.items()})
 
 
 def attack(
@@ -71,7 +78,7 @@ def attack(
                 clean = system(pixels)
                 result = method.run(system, Batch(attacker, clean, truth), wanted)
             found = result.best.images, result.best.maps, result.best.predictions, clean.maps, clean.predictions
-            parts.append([part.to(home) for part in (*found, ~result.score.missed, result.success)])
+            parts.append([part.to(home) for part in (*found, ~result.score.missed, result.success, pixels)])
     return Attacked(*map(torch.cat, zip(*parts)))
 
 

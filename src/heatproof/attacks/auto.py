@@ -13,6 +13,7 @@ from heatproof.attacks.masks import MaskSearch
 from heatproof.attacks.queries import QuerySearch
 from heatproof.attacks.searches import MOST_WRONG_CLASSES, FlipSearch, MapSearch, best_suited_classes
 from heatproof.systems.base import System
+from heatproof.systems.gradient_check import TOLERATED_ERROR
 from heatproof.systems.module import ModuleSystem
 
 WORTH_ANOTHER_ROUND = 0.003
@@ -100,10 +101,11 @@ def stages(system: System, name: str) -> Iterator[tuple[System, list[Round], Cal
         yield system, mask_rounds_for(name), _every
     for number, view in enumerate(system.through_each_surrogate()[: None if of_maps else 1]):
         yield view, rounds_for(name), _held if masked else _unsettled if number else _every
-    trusted = not system.gradient_check or system.gradient_check.passed
-    if not trusted:
+    errors = system.gradient_check.errors if system.gradient_check else {}
+    wrong = {part for part, error in errors.items() if error >= TOLERATED_ERROR}
+    if "prediction" in wrong:
         yield system.seen_through(), rounds_for(name), _unsettled
-    if not trusted or (of_maps and system.by_transfer):
+    if "prediction" in wrong or (of_maps and (wrong or system.by_transfer)):
         yield system, by_queries, _every
 
 
@@ -119,7 +121,7 @@ class Auto(Attack[System]):
                         system if borrows else view, result, left & images(State(view, result, gain))
                     )
                 gain = result.score.gain_over(before)
-            if result.success.all() and not result.unsettled.any():
+            if not result.unsettled.any():
                 break
         return result
 

@@ -29,6 +29,11 @@ class AttackResult:
     known: Mapping[str, "AttackResult"] = field(default_factory=dict)
     """Other goals' results on the same batch, which an attack may build on."""
 
+    @classmethod
+    def of_clean(cls, batch: Batch, goal: Goal, known: Mapping[str, "AttackResult"] | None = None) -> Self:
+        criterion = Criterion(goal, batch)
+        return cls(criterion, batch.clean, History.starting_at(criterion.score(batch.clean)), known or {})
+
     @cached_property
     def score(self) -> Score:
         return self.criterion.score(self.best)
@@ -52,8 +57,7 @@ class Attack(ABC, Generic[S]):
     default_steps = 48
 
     def run(self, system: S, batch: Batch, goal: Goal, known: Mapping[str, AttackResult] | None = None) -> AttackResult:
-        criterion = Criterion(goal, batch)
-        start = AttackResult(criterion, batch.clean, History.starting_at(criterion.score(batch.clean)), known or {})
+        start = AttackResult.of_clean(batch, goal, known)
         return self.improve(system, start, torch.ones_like(start.score.missed))
 
     @abstractmethod

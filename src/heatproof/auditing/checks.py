@@ -9,6 +9,8 @@ from torch import Tensor
 from heatproof.attacks.goals import GOALS
 from heatproof.attacks.recipes import get_attack
 from heatproof.auditing.shard import Plan, Shard
+from heatproof.auditing.verdict import TOLERATED_SHARE
+from heatproof.errors import listing
 from heatproof.metrics.logits import logit_scale
 from heatproof.metrics.maps import mse
 from heatproof.results.audit import AuditResults
@@ -61,7 +63,8 @@ def result_checks(plan: Plan, shard: Shard, results: AuditResults) -> list[Check
             OF_MAPS,
         ),
         _noise(results),
-        *([] if results.settings.service else [_convergence(plan, shard)]),
+        _weak_class(results),
+        *([] if results.settings.service or (results.stop and results.stop.bounds) else [_convergence(plan, shard)]),
     ]
 
 
@@ -124,6 +127,19 @@ def _accuracy(plan: Plan, shard: Shard, results: AuditResults) -> Check:
         figures,
         f"{figures} That does not show a working model. The normalisation (--mean, --std) may be missing or wrong, the "
         "data's class order may differ from the model's, the images may all be of one class, or training collapsed.",
+    )
+
+
+def _weak_class(results: AuditResults) -> Check:
+    """A rare class can fail on every image while the mean stays under what is tolerated."""
+    rates = [name for name in ("unreliable_rate", "disguised_rate") if results.worst_case[name] <= TOLERATED_SHARE]
+    weak = [name for name, each in results.by_class.items() if any(each.intervals[rate][0] > 0.5 for rate in rates)]  # type: ignore[index]
+    return check(
+        "weak-class",
+        not weak,
+        "No weak class hides in the mean.",
+        f"The mean hides that the maps of {listing(weak)} fail on most of their images.",
+        OF_MAPS,
     )
 
 

@@ -13,16 +13,17 @@ from heatproof.attacks.base import AttackResult
 from heatproof.attacks.criterion import Attacker, Batch
 from heatproof.attacks.goals import GOALS
 from heatproof.attacks.recipes import get_attack
+from heatproof.auditing.gallery import gallery, merged
+from heatproof.auditing.radius import radius_columns
 from heatproof.auditing.tied import tied_columns
 from heatproof.data.imageset import image_digests
-from heatproof.data.pixels import map_thumbnails, save_png, thumbnails
+from heatproof.data.pixels import save_png
 from heatproof.metrics.figures import Change, figures_of
 from heatproof.metrics.maps import Spread, is_blank, pcc
 from heatproof.runtime.progress import Progress, silent
 from heatproof.systems.base import Outputs, System
 from heatproof.systems.module import ModuleSystem
 
-GALLERY_IMAGES = 4
 LARGE_SHARED_PCC = 0.9
 """A map's shared part is large if the map correlates less than this with itself without that part."""
 
@@ -42,7 +43,8 @@ class Shard:
         self.tables.setdefault(name, []).append(pd.DataFrame(values))
 
     def table(self, name: str) -> pd.DataFrame:
-        return pd.concat(self.tables.get(name) or [pd.DataFrame({"row": np.empty(0, int)})], ignore_index=True)
+        rows = pd.concat(self.tables.get(name) or [pd.DataFrame({"row": np.empty(0, int)})])
+        return rows.sort_values("row", kind="stable", ignore_index=True)
 
     def merge(self, later: "Shard") -> Self:
         for name, frames in later.tables.items():
@@ -53,7 +55,7 @@ class Shard:
             self.curves[goal] = np.add(*(np.pad(each, ((0, 0), (0, length - each.shape[1])), "edge") for each in both))
         self.spread.merge(later.spread)
         self.reference_spread.merge(later.reference_spread)
-        self.pictures = self.pictures or later.pictures  # the first images, so that nobody chose them
+        self.pictures = merged(self.pictures, later.pictures)
         return self
 
 
@@ -66,6 +68,7 @@ class Plan:
     goals: list[str]
     reference: ModuleSystem | None = None
     save_images: Path | None = None
+    radius: bool = False
 
     @property
     def stops_at_success(self) -> bool:
@@ -83,6 +86,7 @@ class Plan:
             about |= tied_columns(system, clean)
             self._attack_misclassified(shard, rows, batch)
             self._attack_without_shared(system, shard, rows, batch, results)
+        about |= radius_columns(system, batch, results) if self.radius else {}
         shard.add("clean", rows, _columns("clean", batch, clean, reference) | about)
         shard.add("noise", rows, _columns("goals", batch, noise, reference))
         for goal, result in results.items():
@@ -94,11 +98,7 @@ class Plan:
         shard.spread.add(clean.maps)
         if reference is not None:
             shard.reference_spread.add(reference)
-        for name, found in ({"clean": clean} | {goal: result.best for goal, result in results.items()}).items():
-            shard.pictures[f"{name}.images"] = thumbnails(found.images[:GALLERY_IMAGES])
-            shard.pictures[f"{name}.maps"] = map_thumbnails(found.maps[:GALLERY_IMAGES])
-            shard.pictures[f"{name}.predictions"] = found.predictions[:GALLERY_IMAGES].cpu().numpy()
-        shard.pictures["target.maps"] = thumbnails(self.attacker.target.map[None, None])
+        shard.pictures = gallery(rows, batch, results)
         return shard
 
     def _attack(

@@ -58,6 +58,36 @@ def verdict(results: AuditResults) -> Verdict:
     return Verdict(level=level, headline=headline, answers=answers, **words)
 
 
+def is_decided(results: AuditResults) -> bool:
+    """Whether the intervals leave only one verdict."""
+    level, failing = results.verdict.level, [each for each in results.verdict.answers.values() if each.holds is False]
+    if level == "forgeable":
+        return any(each.interval and each.interval[0] >= 0.5 for each in failing)
+    if level == "partly-forgeable":
+        answers = results.verdict.answers.values()
+        return not (results.stop and results.stop.bounds) and all(a.interval and a.interval[1] < 0.5 for a in answers)
+    return level == "resisted"
+
+
+def strength(results: AuditResults) -> tuple[float, ...]:
+    """By the verdict, then by being tied, then by how often and how far the maps gave way."""
+    worst, tied = results.worst_case, results.verdict.answers["tied"].holds
+    gave_way = worst["unreliable_rate"] + worst["disguised_rate"]
+    return (
+        LEVELS.index(results.verdict.level),
+        [False, None, True].index(tied),
+        -gave_way,
+        worst["vulnerability_pcc"] or 0,
+    )
+
+
+def choice_of_explainer(compared: dict[str, AuditResults]) -> str:
+    name, best = max(compared.items(), key=lambda item: strength(item[1]))
+    if best.verdict.level == "resisted":
+        return f"Ship {name}, whose maps resisted these attacks."
+    return f"None of these explainers is shown to be safe to ship. {name} fared best. {best.verdict.next}"
+
+
 def _noise_moves_maps(results: AuditResults) -> bool:
     return (results.controls.noise.intervals.get("moved_rate") or (0, 1))[0] > TOLERATED_SHARE
 
@@ -107,7 +137,7 @@ def _shared_note(results: AuditResults) -> str:
 
 
 def _alike_note(results: AuditResults) -> str:
-    share = results.clean["alike_rate"]
+    share = results.clean["alike_rate"] or 0
     return f"; for {share:.0%}, the two likeliest classes' maps are alike anyway" * (share > TOLERATED_SHARE)
 
 
@@ -132,6 +162,11 @@ def _tried(results: AuditResults) -> str:
         f"for {count} goal{'s' * (count > 1)}, against the maps of {settings.explainer}. "
         f"The search went {settings.search}."
     )
+    if (stop := results.stop) and settings.images < stop.planned:
+        when = {"decided": "once the outcome was decided", "time": "when its time ran out", "interrupt": "on Ctrl-C"}
+        text += f" The audit stopped short of all {stop.planned:,} images {when[stop.reason]}."
+    if stop and stop.bounds:
+        text += " The attacks were cut short, so every figure is a bound: an attacker can do at least this much."
     if settings.service:
         text += " A map that held here is not thereby safe from an attacker who has the weights."
     if settings.labels != "given":

@@ -1,3 +1,5 @@
+import shlex
+import sys
 from typing import Annotated
 
 from typer import Option
@@ -21,11 +23,11 @@ def audit(
     save_images: Annotated[bool, Option("--save-images", help="Write the attacked images as PNGs.")] = False,
     fail_if: FailIf = None,
 ) -> None:
-    """Can an invisible change to the image forge the heat map, the prediction, or both?"""
+    """Can an invisible change to the image forge the heat map, the prediction, or both? The same command resumes."""
     from heatproof.auditing.audit import audit
     from heatproof.cli.terminal import conclude, progress_bar
     from heatproof.models.loading import load_like
-    from heatproof.report.tables import decision_table, goal_table
+    from heatproof.report.tables import comparison_table, goal_table
     from heatproof.results.audit import figure_ranges
     from heatproof.results.gate import parse_conditions
     from heatproof.runs.folder import staged, workdir, write_files
@@ -37,15 +39,21 @@ def audit(
     inputs = *subject.files, reference, settings.target
     with staged(out, "audit", output.overwrite, inputs) as folder, progress_bar() as progress:
         model, data = (import_object(service), subject.data) if service else subject.load()
-        options = settings.given() | ({"answers": workdir(folder), **subject.overrides()} if service else {})
+        options = settings.given() | (subject.overrides() if service else {})
         options.setdefault("limit", None if subject.data else EXAMPLE_IMAGES)
+        kept = workdir(folder)
         record = audit(
             model,
             data,
             reference=load_like(model, reference) if reference else None,
-            save_images=folder / "images" if save_images else None,
+            save_images=kept / "images" if save_images else None,
+            workdir=kept,
+            gates=fail_if or (),
             progress=progress,
             **options,
         )
+        record.results.run = record.results.run.model_copy(update={"command": shlex.join(["heatproof", *sys.argv[1:]])})
         write_files(record, folder)
-    conclude(record.results, out, (decision_table if record.results.decisions else goal_table)(record.results), gate)
+        if save_images:
+            (kept / "images").rename(folder / "images")
+    conclude(record.results, out, (comparison_table if record.results.compared else goal_table)(record.results), gate)

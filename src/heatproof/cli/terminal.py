@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ def progress_bar() -> Iterator[Progress]:
         nonlocal logged
         bar.update(task, description=rich.markup.escape(doing), completed=done)
         if not console.is_terminal and not 0 <= done - logged < 0.1:  # a log gets a line for each tenth
-            console.print(Text(f"{done:4.0%} {doing}"))
+            left = bar.tasks[0].time_remaining if done else None
+            console.print(Text(f"{done:4.0%} {doing}" + (f", about {timedelta(seconds=left)} left" if left else "")))
             logged = done
 
     with bar:

@@ -1,6 +1,7 @@
 """The tables that both the terminal and the page show."""
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from heatproof.metrics.figures import FIGURES
@@ -59,16 +60,21 @@ def goal_table(results: AuditResults, main: bool = True) -> Table:
     return figure_table("Goal", rows, MAIN_FIGURES if main else [*others, "blank_maps"])
 
 
-def decision_table(results: AuditResults) -> Table:
+def comparison_table(results: AuditResults) -> Table:
     figures = ["unstable_rate", "disguised_rate", "robust_accuracy"]
     rows = [
         (
             name,
             [Cell(each.verdict.level), cell(each.clean, "untied_rate"), *(cell(each.worst_case, f) for f in figures)],
         )
-        for name, each in results.decisions.items()
+        for name, each in results.compared.items()
     ]
-    return Table(["Label", "Verdict", *map(label, ["untied_rate", *figures])], rows)
+    return Table(["", "Verdict", *map(label, ["untied_rate", *figures])], rows)
+
+
+def class_table(results: AuditResults, most: int = 20) -> Table:
+    figures = ["images", "unreliable_rate", "disguised_rate", "robust_accuracy"]
+    return figure_table("Class", dict(islice(results.by_class.items(), most)), figures)
 
 
 def side_by_side(audits: dict[str, Any], attacked: bool = True) -> Table:

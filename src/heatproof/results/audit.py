@@ -51,18 +51,41 @@ class Curve(Part):
     """The share of the images whose search had ended in success."""
 
 
+class RadiusCurve(Part):
+    eps: list[float]
+    broken: list[float]
+    """The share of the images on which the answer could be broken at that ε or a smaller one."""
+    median: float | None
+    """None if half of the images or more held at every ε."""
+
+
+class Stop(Part):
+    """Of a run that was free to stop early. Its intervals allow for that."""
+
+    reason: str
+    """decided, time, interrupt, or complete."""
+    planned: int
+    """The images that it would have attacked."""
+    look: int
+    bounds: bool = False
+    """The attacks were cut short, so each figure is only a bound on what an attacker can do."""
+
+
 class AuditResults(Results):
     settings: Audited
+    stop: Stop | None = None
     clean: Figures
     goals: dict[str, Figures]
     worst_case: Figures
+    by_class: dict[str, Figures] = {}
+    radius: dict[str, RadiusCurve] = {}
     without_shared: Figures | None = None
     """The maps that held and have a large part common to all classes, attacked again without it."""
     controls: Controls
     convergence: dict[str, Curve]
     sweep: list[Figures] = []
-    decisions: dict[str, "AuditResults"] = {}
-    """For several labels of a multi-label model, the results of each. The other fields are then the weakest one's."""
+    compared: dict[str, "AuditResults"] = {}
+    """For several labels or explainers, the results of each. The other fields are then the weakest one's."""
 
     def estimate(self, path: str, tied_matters: bool = True) -> Estimate:
         """The figure at a path such as `worst_case.fooling_rate` or `goals.po.robust_accuracy`."""
@@ -95,6 +118,7 @@ class AuditResults(Results):
             gaps = [f"Add {' and '.join(sorted(set().union(*lacking)))} to --goals."] if lacking else []
         picks_a_class = bool(figure.threats) and (goal is None or goal.prediction != "keep")
         narrowings = {
+            "The attacks were cut short.": bool(self.stop and self.stop.bounds),
             "Use --recipe auto, since other attacks may overstate robustness.": settings.recipe != "auto",
             "Leave out --target-class, which spares all other classes.": picks_a_class
             and settings.target_class is not None,

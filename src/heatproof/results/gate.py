@@ -27,6 +27,14 @@ class Condition:
     comparison: str = "!="
     bound: float = 0
 
+    def is_decided(self, results: Gated) -> bool:
+        """Whether more images could no longer open or close it."""
+        if self.path == "verdict":
+            return results.verdict.level != "inconclusive"
+        if self.path in ANSWERS:
+            return results.verdict.answers[self.path].holds is not None
+        return results.estimate(self.path).shows(self.comparison, self.bound) is not None
+
     def closes(self, results: Gated) -> str | None:
         """Why the gate stays closed, if it does."""
         verdict = results.verdict
@@ -44,8 +52,8 @@ class Condition:
 
 
 def closing_reasons(conditions: Iterable[Condition], results: Gated) -> list[str]:
-    """With several labels, a gate must open for each."""
-    parts = {f", for {name}": each for name, each in getattr(results, "decisions", {}).items()} or {"": results}
+    """With several labels or explainers, a gate must open for each."""
+    parts = {f", for {name}": each for name, each in getattr(results, "compared", {}).items()} or {"": results}
     closed = ((condition, where, condition.closes(part)) for condition in conditions for where, part in parts.items())
     return [f"{condition.text}{where}: {reason}" for condition, where, reason in closed if reason]
 

@@ -1,7 +1,9 @@
 """What a run leaves behind, in memory."""
 
+import html
 import json
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -95,6 +97,11 @@ class Record(Generic[R]):
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1) + "\n"
+
+    def _repr_html_(self) -> str:
+        """In a notebook. The frame keeps the page's styles to itself."""
+        page = html.escape(import_module("heatproof.report.page").render(self))
+        return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 44rem; border: 0"></iframe>'
 
     def __repr__(self) -> str:
         return f"<{self.results.kind}: {self.results.verdict.headline or 'see to_dict()'}>"

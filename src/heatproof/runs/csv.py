@@ -9,7 +9,7 @@ from heatproof.runtime.files import replacing
 
 FORMULA = r"^(?='*\s*[=+\-@])"
 """Where an apostrophe keeps a spreadsheet from running the text."""
-TEXT = ("image", "label_name", "clean_prediction_name", "prediction_name", "explained", "decision", "job")
+TEXT = ("image", "label_name", "clean_prediction_name", "prediction_name", "explained", "audit", "job")
 FLAGS = {figure.flag for figure in FIGURES.values()} | {"blank", "signed", "prediction_as_wanted", "agrees"}
 
 

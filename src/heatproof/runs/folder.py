@@ -10,12 +10,13 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from heatproof.errors import InputError, listing
+from heatproof.report.markdown import markdown
 from heatproof.report.page import render
 from heatproof.results.record import Record
 from heatproof.runs.csv import write_csv
 from heatproof.runtime.files import replacing, write_text
 
-COMMON_FILES = {"report.html", "results.json", "samples.csv", "pictures.npz", ".DS_Store"}
+COMMON_FILES = {"report.html", "results.json", "samples.csv", "pictures.npz", "summary.md", ".DS_Store"}
 OWN_FILES = {
     "audit": {"images"},
     "explain": {"maps.npy", "overlays"},
@@ -80,6 +81,7 @@ def workdir(folder: Path) -> Path:
 def write_files(record: Record, folder: Path) -> None:
     write_data(record, folder)
     write_text(folder / "report.html", render(record))
+    write_text(folder / "summary.md", markdown(record.results))
 
 
 def write_data(record: Record, folder: Path) -> None:

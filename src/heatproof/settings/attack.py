@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from heatproof.errors import InputError
+from heatproof.errors import InputError, read_number
 from heatproof.settings.base import (
     Count,
     InputSettings,
@@ -103,7 +103,16 @@ class AttackSettings(TargetSettings, InputSettings):
         return self
 
 
+def _seconds(value: Any) -> Any:
+    unit = {"s": 1, "m": 60, "h": 3600}.get(value[-1:]) if isinstance(value, str) else None
+    return read_number(value[:-1]) * unit if unit else value
+
+
 class AuditSettings(AttackSettings):
+    explainer: Any = option(
+        "gradcam",
+        "One from `heatproof names`, or file.py:name for a function or an object. Several, as a,b, are compared.",
+    )
     goals: Several[GoalName] | None = option(
         None, "Some of `heatproof names`, as a,b. By default, all eight.", min_length=1
     )
@@ -111,4 +120,9 @@ class AuditSettings(AttackSettings):
         None, "For a multi-label model: the labels to audit, as a,b. By default all, if there are at most 20."
     )
     sweep: Several[Positive] = option((), "Further values of ε for a curve, as 1/255,2/255,4/255.", max_length=100)
+    until_decided: bool = option(False, "Stop once the verdict, or every --fail-if gate, is decided.")
+    time: Annotated[Positive, BeforeValidator(_seconds)] | None = option(
+        None, "Stop after about this long, as 90s, 5m or 2h, and report on the images that were done."
+    )
+    radius: bool = option(False, "Find for each image the smallest ε that breaks each answer.")
     ray: str | None = option(None, "Spread the images over the Ray cluster at this address, or `local`.")

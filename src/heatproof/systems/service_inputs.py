@@ -56,8 +56,8 @@ def open_service(
     """One query shows what the service answers. Every image is read first, so that a bad one costs nothing."""
     if unused := {"explainer", "label", "ray"} & settings.model_fields_set:
         raise InputError(f"A service gives its own maps and is asked from here, so it takes no {min(unused)}.")
-    if getattr(settings, "sweep", None):
-        raise InputError("A sweep would pass the service's budget. Audit each ε on its own.")
+    if getattr(settings, "sweep", None) or getattr(settings, "radius", None):
+        raise InputError("A sweep or a radius would pass the service's budget. Audit each ε on its own.")
     if settings.recipe == "paper":
         raise InputError("The `paper` recipe needs gradients, which a service does not give.")
     data = open_data(images, labels, window=settings.window).sample(settings.limit, settings.seed)

@@ -1,0 +1,33 @@
+"""What a reader sees: file names, classes, Markdown and notebooks."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import heatproof as hp
+from heatproof.data.pixels import save_png
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_page_names_the_worst_image_and_keeps_users_text_as_text(model, example):
+    names = [f"<b>{name[:4]}|*" for name in model.classes]
+    for row in range(12):
+        save_png(example[0][row], Path("photos", f"shot-{row}.png"))
+    record = hp.audit(hp.load(classes=names), "photos", goals="pp-untargeted", steps=3, batch_size=4)
+    page, worst = hp.write_run(record, "a").read_text(), record.samples.sort_values("vulnerability").iloc[-1]
+    assert f"The worst case, {worst['image']}." in page
+    assert "<b>Trou" not in page and "&lt;b&gt;" in page
+    assert sum(each["images"] for each in record.results.by_class.values()) == 12
+    assert "MEASURE 2.9" in page and record.results.settings.data_hash in page
+    assert "<b>" not in record._repr_html_() and record.results.verdict.headline in record._repr_html_()
+    assert Path("a/summary.md").read_text().startswith(f"## {record.results.verdict.headline}")
+
+
+def test_maps_and_attacks_plot_themselves(model, images):
+    figure = hp.attack(model, images, steps=1).plot(2)
+    assert [axes.get_title() for axes in figure.axes[:4]] == ["image", "map", "attacked", "its map"]
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    assert len(hp.plot(torch.rand(3, 8, 8)).axes) == 3
+    assert len(hp.plot(hp.explain(model, images), images).axes) == 12
