@@ -30,9 +30,7 @@ class MaskLoss(Objective):
     def __init__(self, system: ModuleSystem, criterion: Criterion, classes: Tensor, key: object) -> None:
         self.system, self.criterion, self.classes, self.key, self.steps = system, criterion, classes, key, count()
         self.penalty = MarginPenalty(criterion.batch.clean.logits, classes)
-        reference = criterion.reference
-        if criterion.goal.explanation == "disrupt":
-            reference = (reference < reference.flatten(1).quantile(0.5, 1)[:, None, None] + 1e-6).to(reference)
+        reference = -criterion.reference if criterion.goal.explanation == "disrupt" else criterion.reference
         self.wanted = reference - reference.mean((1, 2), keepdim=True)
 
     def __call__(self, images: Tensor, progress: float) -> Iterate:

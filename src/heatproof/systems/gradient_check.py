@@ -67,9 +67,11 @@ class GradientCheck:
 
     def _error(self, real: Function, followed: Function) -> float:
         """A true gradient, integrated along a step, gives the real change however curved the model is."""
-        starts, steps = self._trials
-        actual = self._values(real, starts + steps) - self._values(real, starts)
-        for points in (2, 8):  # more points mend the integral of a true gradient, and not of a wrong one
+        starts, whole = self._trials
+        before = self._values(real, starts)
+        # A shorter step and more points mend the integral of a true gradient, and not of a wrong one.
+        for steps, points in ((whole, 2), (whole.clamp(-1 / 255, 1 / 255), 6)):
+            actual = self._values(real, starts + steps) - before
             slopes = sum(self._slopes(followed, starts + steps * (at + 0.5) / points) for at in range(points))
             gains = (slopes / points * steps).flatten(1).double()
             # Each trial is measured against its own scale, so that one steep image cannot hide the others.
