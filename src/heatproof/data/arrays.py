@@ -14,7 +14,7 @@ from torch import Tensor
 
 from heatproof.data.imageset import ImageSet
 from heatproof.data.labels import read_labels
-from heatproof.data.pixels import on_8_bit_grid, to_pixels
+from heatproof.data.pixels import to_pixels
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, listing
 
@@ -69,16 +69,8 @@ def labelled(data: ImageSet, labels: Any) -> ImageSet:
     return replace(data, labels=numbers, classes=names, labelled_by_name=names is not None)
 
 
-def frame(images: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """Apply `preprocessing`, keeping 8-bit images 8-bit so that an attacked one can be saved exactly."""
-    framed = preprocessing.apply(images)
-    if framed.shape == images.shape:
-        return framed
-    return torch.where(on_8_bit_grid(images).view(-1, 1, 1, 1), (framed * 255).round() / 255, framed)
-
-
 def _fetcher(array: Callable[[], Any]) -> Callable[[list[int], Preprocessing], Tensor]:
-    return lambda positions, preprocessing: frame(to_pixels(array()[positions]), preprocessing)
+    return lambda positions, preprocessing: preprocessing.apply(to_pixels(array()[positions]))
 
 
 def _spool(member: IO[bytes]) -> Callable[[], np.ndarray]:

@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from heatproof.data.arrays import frame, labelled
+from heatproof.data.arrays import labelled
 from heatproof.data.imageset import ImageSet
 from heatproof.data.pixels import to_pixels
 from heatproof.data.preprocessing import Preprocessing
@@ -83,7 +83,7 @@ def _picture_files(folder: Path) -> Iterator[Path]:
 def _from_files(root: Path, names: list[str], labels: list[str] | None, source: str) -> ImageSet:
     def fetch(positions: list[int], preprocessing: Preprocessing) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return torch.cat(list(pool.map(lambda at: frame(decode(root / names[at]), preprocessing), positions)))
+            return torch.cat(list(pool.map(lambda at: preprocessing.apply(decode(root / names[at])), positions)))
 
     data = ImageSet(fetch, torch.arange(len(names)), names=names, source=source, resizable=True)
     return labelled(

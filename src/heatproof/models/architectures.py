@@ -1,9 +1,28 @@
 """The built-in networks: He et al.'s CIFAR ResNets, and the bundled example's small CNN."""
 
 import re
+from typing import Any, Required, TypedDict
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+class Architecture(TypedDict, total=False):
+    """How to build a module. A model file holds this as JSON."""
+
+    name: Required[str]
+    """A `--model` form."""
+    classes: int
+    channels: int
+    """For the built-in networks. A library's network keeps its own, and pictures are converted for it."""
+    size: tuple[int, int]
+    """For timm's networks that are built for one input size."""
+    variant: str
+    """The name under which timm registers the network."""
+    arguments: Any
+    """For the library's builder."""
+    config: Any
+    """A transformers configuration."""
 
 
 class Block(nn.Module):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, unknown
+from heatproof.models.architectures import Architecture
 from heatproof.models.borrowing import in_mode, turn, watching
 from heatproof.models.layers import Layer, find_layer
 from heatproof.models.outputs import Reader, first_reading, first_tensor, two_sided, with_tensor
@@ -48,7 +49,7 @@ class Classifier(nn.Module):
         *,
         classes: Sequence[str] | Mapping | None = None,
         preprocessing: Preprocessing | None = None,
-        architecture: dict[str, Any] | None = None,
+        architecture: Architecture | None = None,
         multi_label: bool = False,
     ) -> None:
         super().__init__()

@@ -47,10 +47,7 @@ class Inputs:
             "data": self.data.source,
             "images": len(self.data),
             "shape": list(self.probe.shape[1:]),
-            "resizing": "none"
-            if preprocessing.size is None
-            else f"{preprocessing.interpolation}, "
-            + (f"centre crop of {preprocessing.crop:.3g}" if preprocessing.crop else "no crop"),
+            "resizing": preprocessing.describe(),
             "labels": "the model's own predictions" if self.data.labels is None else "given",
         }
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,17 @@ from torch import nn
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.data.sources import EXAMPLE
 from heatproof.errors import InputError, require_counts
-from heatproof.models.architectures import is_built_in
-from heatproof.models.checkpoints import StateDict, load_weights, read_weights
+from heatproof.models.architectures import Architecture, is_built_in
+from heatproof.models.checkpoints import Checkpoint, read_checkpoint
 from heatproof.models.classifier import Classifier, Statistic, as_classifier
-from heatproof.models.saving import read_description, stored_architecture
-from heatproof.models.zoo import HUBS, build
+from heatproof.models.from_transformers import portable_names
+from heatproof.models.model_file import Description, installed_library, read_description, stored_architecture
+from heatproof.models.weights import load_weights
+from heatproof.models.zoo import build, restore
 from heatproof.runtime.state import isolated
 
-CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin")
+CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".pth.tar", ".pt2", ".th", ".ckpt", ".bin")
+SETTINGS = ("mean", "std", "layer", "classes", "preprocessing", "architecture", "multi_label")
 
 
 def load(
@@ -29,93 +33,117 @@ def load(
     std: Statistic = None,
     layer: str | None = None,
     classes: Sequence[str] | None = None,
-    size: tuple[int, int] | None = None,
+    size: int | tuple[int, int] | None = None,
+    multi_label: bool | None = None,
 ) -> Classifier:
     """Load any `--model` form. The keywords override what the model says of itself."""
     if not isinstance(model, str | os.PathLike | nn.Module) or not isinstance(weights, str | os.PathLike | None):
         raise InputError("The model must be a torch.nn.Module, a name or a path, and its weights a path.")
-    name = None if isinstance(model, nn.Module) else os.fspath(model)
-    if name == "example":
-        name = str(EXAMPLE / "model.safetensors")
-    file = Path(name).expanduser() if name and name.endswith(CHECKPOINT_SUFFIXES) else None
-    path = Path(weights).expanduser() if weights else file
+    size = _sides(size)
     with isolated():
-        state = read_weights(path) if path else None
-        description = read_description(path) if path else None
+        checkpoint, description = _read(weights) if weights else (None, None)
         if isinstance(model, nn.Module):
-            found = as_classifier(model).clone() if state else as_classifier(model)
-        elif file:
-            if file != path:
-                read_weights(file)
-            own = read_description(file)
-            found, description = build(stored_architecture(own, file), pretrained=False), description or own
-        elif description and (description["architecture"] or {}).get("name") == name:
-            found = build(description["architecture"], pretrained=False)
+            found = as_classifier(model).clone() if checkpoint else as_classifier(model)
+            if checkpoint:
+                load_weights(found.module, checkpoint)
         else:
-            found = _named(str(name), state)
-        if state and path:
-            load_weights(found.module, state, path)
-        if description:
-            found = _described(found, description)
-        found = adjusted(found, mean=mean, std=std, layer=layer, classes=classes, size=size)
-        return found if isinstance(model, nn.Module) else found.eval()
-
-
-def adjusted(model: Classifier, size: tuple[int, int] | None = None, **changes: Any) -> Classifier:
-    """The same module with other settings. None keeps a setting."""
-    settings = {
-        name: getattr(model, name) for name in ("mean", "std", "layer", "classes", "preprocessing", "architecture")
-    }
-    settings |= {name: value for name, value in changes.items() if value is not None}
-    if size:
-        require_counts(size=min(size))
-        settings["preprocessing"] = replace(settings["preprocessing"], size=tuple(size))
-    return Classifier(model.module, **settings)
-
-
-def _named(name: str, state: StateDict | None) -> Classifier:
-    architecture: dict[str, Any] = {"name": name}
-    if state and (is_built_in(name) or name.partition(":")[0] in HUBS):
-        architecture |= _head_and_stem(state, is_built_in(name))
-    model = build(architecture, pretrained=not state)
-    if name.startswith("resnet") and architecture.get("channels") == 3:
-        model.preprocessing = Preprocessing((32, 32))
-    return model
-
-
-def _head_and_stem(state: StateDict, with_channels: bool) -> dict[str, int]:
-    """A fine-tuned checkpoint has its own number of classes."""
-    matrices = {name: tensor for name, tensor in state.items() if tensor.ndim >= 2}
-    heads = [name for name in matrices if any(part in name.split(".") for part in _HEAD_NAMES) and "blocks" not in name]
-    heads = [name for name in heads if not name.startswith("Aux")] or list(matrices)
-    found = {"classes": len(matrices[max(heads, key=_head_order)])} if heads else {}
-    stems = [tensor.shape[1] for tensor in matrices.values() if tensor.ndim == 4]
-    return found | ({"channels": min(stems)} if with_channels and stems else {})
-
-
-_HEAD_NAMES = ("linear", "fc", "classifier", "head", "heads")
-
-
-def _head_order(name: str) -> tuple[bool, str]:
-    """safetensors sorts its keys, so the last layer is known by name alone."""
-    return not any(early in name for early in ("pre_logits", "features", "stages")), name
-
-
-def _described(model: Classifier, description: dict[str, Any]) -> Classifier:
-    preprocessing = description["framing"]
-    settings = {name: description[name] for name in ("mean", "std", "layer", "classes")}
-    return adjusted(
-        model,
-        preprocessing=Preprocessing(**preprocessing | {"size": preprocessing["size"] and tuple(preprocessing["size"])}),
-        **settings,
-    )
+            name = str(EXAMPLE / "model.safetensors") if model == "example" else os.fspath(model)
+            if name.endswith(CHECKPOINT_SUFFIXES):
+                own_weights, own = _read(name)
+                found = restore(stored_architecture(own, own_weights.path), checkpoint or own_weights)
+                if own and checkpoint and not description:
+                    own = replace(own, logits=None)  # those were of its own weights
+                checkpoint, description = checkpoint or own_weights, description or own
+            else:
+                found = _named(name, checkpoint, description, size)
+        if checkpoint and description:
+            found = _described(found, replace(description, layer=None) if layer else description, checkpoint)
+        found = adjusted(found, mean=mean, std=std, layer=layer, classes=classes, size=size, multi_label=multi_label)
+    if found.preprocessing.transform and not found.preprocessing.size:
+        raise InputError(
+            f"The preprocessing of {model} ({found.preprocessing.transform.describe()}) gives each picture a size of "
+            "its own, and an audit needs one for all. Choose it with --size."
+        )
+    return found if isinstance(model, nn.Module) else found.eval()
 
 
 def load_like(model: Classifier, name: str) -> Classifier:
     """Any `--model` form, where a bare checkpoint is taken as other weights for `model`."""
-    path = Path(name).expanduser()
     if name.endswith(CHECKPOINT_SUFFIXES):
-        read_weights(path)
-        if not (read_description(path) or {}).get("architecture"):
-            return load(model, path)
+        description = _read(name)[1]
+        if not (description and description.architecture):
+            return load(model, name)
     return load(name)
+
+
+def adjusted(model: Classifier, size: int | tuple[int, int] | None = None, **changes: Any) -> Classifier:
+    """The same module with other settings. None keeps a setting."""
+    settings = {name: getattr(model, name) for name in SETTINGS}
+    settings |= {name: value for name, value in changes.items() if value is not None}
+    if size is not None:
+        settings["preprocessing"] = replace(settings["preprocessing"], size=_sides(size))
+    changed = Classifier(model.module, **settings)
+    changed.label = model.label
+    return changed
+
+
+def _sides(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = [size, size] if isinstance(size, Integral) else size
+    if not isinstance(sides, list | tuple) or len(sides) != 2 or None in sides:
+        raise InputError(f"The size must be one whole number, or the height and the width, but is {size!r}.")
+    for side in sides:
+        require_counts(size=side)
+    return int(sides[0]), int(sides[1])
+
+
+def _read(file: str | os.PathLike) -> tuple[Checkpoint, Description | None]:
+    checkpoint = read_checkpoint(Path(file).expanduser())
+    description = read_description(checkpoint.path)
+    return replace(checkpoint, portable_names=description.portable_names) if description else checkpoint, description
+
+
+def _named(
+    name: str, checkpoint: Checkpoint | None, description: Description | None, size: tuple[int, int] | None
+) -> Classifier:
+    architecture: Architecture = {"name": name, "size": size} if size and name.startswith("timm:") else {"name": name}
+    if description and description.architecture and description.architecture["name"] == name:
+        architecture = description.architecture
+    model = restore(architecture, checkpoint) if checkpoint else build(architecture, pretrained=True)
+    if is_built_in(name) and name != "small-cnn" and model.architecture and model.architecture.get("channels") == 3:
+        model.preprocessing = Preprocessing((32, 32))
+    return model
+
+
+def _described(model: Classifier, description: Description, checkpoint: Checkpoint) -> Classifier:
+    model = adjusted(
+        model,
+        mean=description.mean,
+        std=description.std,
+        layer=description.layer and _layer_now(model.module, description.layer, checkpoint),
+        classes=description.classes,
+        preprocessing=description.framing,
+        multi_label=description.multi_label,
+    )
+    model.label = description.label
+    installed = installed_library(model.architecture)
+    if installed and description.library not in (None, installed) and not description.agrees_with(model):
+        raise InputError(
+            f"{checkpoint.path} was saved with {description.library}, and gives other logits with {installed}. "
+            f"Install {description.library} to use it."
+        )
+    return model
+
+
+def _layer_now(module: nn.Module, layer: str, checkpoint: Checkpoint) -> str:
+    """Another version of transformers may have renamed a layer. It is the part that now holds the same weights."""
+    parts = dict(module.named_modules())
+    if layer in parts:
+        return layer
+    stored = {checkpoint.portable_names.get(key, key) for key in checkpoint.weights if key.startswith(f"{layer}.")}
+    portable = portable_names(module)
+    for name, part in reversed(parts.items()):
+        if stored and stored == {portable.get(key, key) for key in part.state_dict(prefix=f"{name}.")}:
+            return name
+    return layer
