@@ -22,7 +22,7 @@ class Architecture(TypedDict, total=False):
     arguments: Any
     """For the library's builder."""
     config: Any
-    """A transformers configuration."""
+    """The library's own configuration of the network."""
 
 
 class Block(nn.Module):

@@ -11,6 +11,8 @@ from heatproof.models.classifier import Classifier
 from heatproof.models.library_inputs import checked_preprocessing
 
 DATA_OPTIONS = ("img_size", "input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
+SHAPING = ("input_size", "fixed_input_size", "num_classes", "tag")
+"""What timm's builders read from a pretrained configuration."""
 
 
 def build(name: str, architecture: Architecture, pretrained: bool, checkpoint: Checkpoint | None) -> Classifier:
@@ -19,7 +21,7 @@ def build(name: str, architecture: Architecture, pretrained: bool, checkpoint: C
     options: Any = checkpoint.timm_options if checkpoint else {}
     head = {"num_classes": architecture["classes"]} if "classes" in architecture else {}
     if "variant" in architecture:  # a saved model, which needs neither the network nor the folder it came from
-        variant, arguments, config = architecture["variant"], architecture["arguments"], None
+        variant, arguments, config = architecture["variant"], architecture["arguments"], architecture["config"]
     else:
         variant, arguments, config = _source(name)
         arguments |= options.get("model_kwargs") or {}
@@ -37,13 +39,14 @@ def build(name: str, architecture: Architecture, pretrained: bool, checkpoint: C
     classes = module.pretrained_cfg.get("label_names")
     if not classes and (subset := timm.data.infer_imagenet_subset(module)):
         classes = timm.data.ImageNetInfo(subset).label_descriptions()
+    shaping = {key: module.pretrained_cfg[key] for key in SHAPING if key in module.pretrained_cfg}
     return Classifier(
         module,
         normalisation.mean,
         normalisation.std,
         classes=classes if classes and len(classes) == module.num_classes else None,
         preprocessing=preprocessing,
-        architecture=architecture | {"variant": variant, "arguments": arguments},
+        architecture=architecture | {"variant": variant, "arguments": arguments, "config": shaping},
     )
 
 

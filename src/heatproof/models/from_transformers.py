@@ -56,7 +56,7 @@ def build(name: str, architecture: Architecture, pretrained: bool, checkpoint: C
                 config = type(config).from_dict(_portable(_settings(config)))
                 module = transformers.AutoModelForImageClassification.from_config(config, trust_remote_code=False)
     config = module.config
-    classes = [config.id2label[number] for number in range(config.num_labels)]
+    classes = [(config.id2label or {}).get(number, f"LABEL_{number}") for number in range(config.num_labels)]
     return Classifier(
         module,
         normalisation.mean,
