@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,7 +24,7 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 CLASSES = 5
-SIDE = 128
+SIDE = 192
 """Networks that take any size are run at this one. Their input is still checked at the library's own."""
 
 TIMM = """
@@ -44,7 +45,10 @@ ese_vovnet19b_slim_dw legacy_xception xception41 xcit_nano_12_p16_224
 """.split()  # noqa: SIM905
 TIMM_ARGUMENTS = {
     "vgg": {"mlp_ratio": 1 / 64},
-    "mobilenetv5": {"channel_multiplier": 0.125},
+    "deepseek_vit": {"patch_size": 16, "depth": 2, "embed_dim": 128, "num_heads": 2},
+    "gemma4_vit": {"embed_dim": 128, "num_heads": 2},
+    "qwen3_vit": {"embed_dim": 128, "num_heads": 2},
+    "convmixer": {"dim": 64},
     "hiera": {"stages": (1, 2, 2, 2)},
     "hieradet_sam2": {"stages": (1, 2, 2, 2), "global_att_blocks": (4,)},
     "vision_transformer_sam": {"global_attn_indexes": (1,)},
@@ -101,6 +105,8 @@ def _shallow_timm(name):
                 kwargs[key] = _at_most_two(kwargs[key])
         return build(*args, **kwargs | TIMM_ARGUMENTS.get(family.__name__.rpartition(".")[2], {}))
 
+    if name.startswith("mobilenetv5"):
+        return patch.object(family, "_gen_mobilenet_v5", partial(family._gen_mobilenet_v5, channel_multiplier=0.125))
     return patch.object(family, "build_model_with_cfg", shallow)
 
 
@@ -161,7 +167,9 @@ def _state_writer(name, module, folder):
 def _timm(name, folder):
     module = timm.create_model(name, num_classes=CLASSES)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
-    any_size = not (module.pretrained_cfg.get("fixed_input_size") or module.pretrained_cfg.get("min_input_size"))
+    config = module.pretrained_cfg
+    any_size = not config.get("fixed_input_size") and (config.get("min_input_size") or [0])[-1] <= SIDE
+    any_size &= not name.startswith("csat")
     return Original(module, transform, _state_writer(f"timm:{name}", module, folder), any_size)
 
 

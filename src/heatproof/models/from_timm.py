@@ -26,12 +26,14 @@ def build(name: str, architecture: Architecture, pretrained: bool, checkpoint: C
         variant, arguments, config = _source(name)
         arguments |= options.get("model_kwargs") or {}
         arguments |= {"global_pool": options["gp"]} if options.get("gp") else {}
-        if "size" in architecture and config.get("fixed_input_size"):
+        if "size" in architecture and _is_of_fixed_size(variant, config):
             arguments["img_size"] = architecture["size"]
     if pretrained:
         module = timm.create_model(name, pretrained=True, **arguments | head)
     else:  # not through create_model, whose own arguments would let a file name other files to read
-        module = timm.models.model_entrypoint(variant)(pretrained=False, pretrained_cfg=config, **arguments | head)
+        family, tag = timm.models.split_model_name_tag(variant)
+        builder = timm.models.model_entrypoint(family)
+        module = builder(pretrained=False, pretrained_cfg=config or tag or None, **arguments | head)
     options = {key: options[key] for key in DATA_OPTIONS if options.get(key)}
     if size := arguments.get("img_size"):
         options["input_size"] = (3, size, size) if isinstance(size, int) else (3, *size)
@@ -39,7 +41,7 @@ def build(name: str, architecture: Architecture, pretrained: bool, checkpoint: C
     classes = module.pretrained_cfg.get("label_names")
     if not classes and (subset := timm.data.infer_imagenet_subset(module)):
         classes = timm.data.ImageNetInfo(subset).label_descriptions()
-    shaping = {key: module.pretrained_cfg[key] for key in SHAPING if key in module.pretrained_cfg}
+    shaping = config and {key: config[key] for key in SHAPING if key in config}
     return Classifier(
         module,
         normalisation.mean,
@@ -59,7 +61,7 @@ def timm_preprocessing(config: Any) -> tuple[Normalisation, Preprocessing]:
 
 
 def _source(name: str) -> tuple[str, Any, Any]:
-    """The registered architecture behind a name, its arguments, and its pretrained configuration."""
+    """The registered architecture behind a name, its arguments, and its configuration unless timm holds that."""
     from timm import models
 
     place, rest = models.parse_model_name(name)
@@ -69,5 +71,10 @@ def _source(name: str) -> tuple[str, Any, Any]:
         return variant, dict(arguments or {}), config
     if not models.is_model(rest):
         raise ValueError("timm has no such model. `timm.list_models()` gives the names")
-    config = models.get_pretrained_cfg(rest)
-    return models.split_model_name_tag(rest)[0], {}, config.to_dict() if config else {}
+    return rest, {}, None
+
+
+def _is_of_fixed_size(variant: str, config: Any) -> bool:
+    from timm.models import get_pretrained_cfg
+
+    return config.get("fixed_input_size") if config else getattr(get_pretrained_cfg(variant), "fixed_input_size", False)
