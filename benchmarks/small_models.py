@@ -9,7 +9,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -24,7 +24,7 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 CLASSES = 5
-SIDE = 192
+SIDE = 160
 """Networks that take any size are run at this one. Their input is still checked at the library's own."""
 
 TIMM = """
@@ -48,6 +48,7 @@ TIMM_ARGUMENTS = {
     "deepseek_vit": {"patch_size": 16, "depth": 2, "embed_dim": 128, "num_heads": 2},
     "gemma4_vit": {"embed_dim": 128, "num_heads": 2},
     "qwen3_vit": {"embed_dim": 128, "num_heads": 2},
+    "iformer": {"depths": (1, 1, 4, 3), "attn_groups": (0, 0, 1, 1)},
     "convmixer": {"dim": 64},
     "hiera": {"stages": (1, 2, 2, 2)},
     "hieradet_sam2": {"stages": (1, 2, 2, 2), "global_att_blocks": (4,)},
@@ -100,6 +101,8 @@ def _shallow_timm(name):
     build = family.build_model_with_cfg
 
     def shallow(*args, **kwargs):
+        if hasattr(kwargs.get("cfg"), "depth"):
+            kwargs["cfg"] = replace(kwargs["cfg"], depth=2)
         for key in ("depth", "depths", "layers", "num_blocks"):
             if key in kwargs:
                 kwargs[key] = _at_most_two(kwargs[key])
@@ -169,7 +172,7 @@ def _timm(name, folder):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
     config = module.pretrained_cfg
     any_size = not config.get("fixed_input_size") and (config.get("min_input_size") or [0])[-1] <= SIDE
-    any_size &= not name.startswith("csat")
+    any_size &= not name.startswith(("csat", "inception_v", "inception_resnet", "efficientvim", "shvit"))
     return Original(module, transform, _state_writer(f"timm:{name}", module, folder), any_size)
 
 

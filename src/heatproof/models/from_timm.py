@@ -5,6 +5,7 @@ from typing import Any
 
 from heatproof.data.library_transforms import LibraryTransform, Normalisation
 from heatproof.data.preprocessing import Preprocessing
+from heatproof.errors import InputError
 from heatproof.models.architectures import Architecture
 from heatproof.models.checkpoints import Checkpoint
 from heatproof.models.classifier import Classifier
@@ -32,6 +33,7 @@ def build(name: str, architecture: Architecture, pretrained: bool, checkpoint: C
         module = timm.create_model(name, pretrained=True, **arguments | head)
     else:  # not through create_model, whose own arguments would let a file name other files to read
         family, tag = timm.models.split_model_name_tag(variant)
+        _require_registered(family)
         builder = timm.models.model_entrypoint(family)
         module = builder(pretrained=False, pretrained_cfg=config or tag or None, **arguments | head)
     options = {key: options[key] for key in DATA_OPTIONS if options.get(key)}
@@ -69,9 +71,15 @@ def _source(name: str) -> tuple[str, Any, Any]:
         read = models._hub.load_model_config_from_hf if place == "hf-hub" else models._hub.load_model_config_from_path
         config, variant, arguments = read(rest)
         return variant, dict(arguments or {}), config
-    if not models.is_model(rest):
-        raise ValueError("timm has no such model. `timm.list_models()` gives the names")
+    _require_registered(rest)
     return rest, {}, None
+
+
+def _require_registered(name: str) -> None:
+    from timm import is_model
+
+    if not is_model(name):
+        raise InputError("timm has no such model. `timm.list_models()` gives the names")
 
 
 def _is_of_fixed_size(variant: str, config: Any) -> bool:

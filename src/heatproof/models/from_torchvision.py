@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from heatproof.data.library_transforms import LibraryTransform, Normalisation
+from heatproof.errors import InputError
 from heatproof.models.architectures import Architecture
 from heatproof.models.checkpoints import Checkpoint
 from heatproof.models.classifier import Classifier
@@ -20,7 +21,7 @@ def build(name: str, architecture: Architecture, pretrained: bool, checkpoint: C
 
     name = name.lower()
     if name not in models.list_models(models):
-        raise ValueError("torchvision has no such classifier. `torchvision.models.list_models()` gives the names")
+        raise InputError("torchvision has no such classifier. `torchvision.models.list_models()` gives the names")
     releases = models.get_model_weights(name)
     weights, count = releases.DEFAULT, architecture.get("classes", 1000)
     # What torchvision's builders set only when they load pretrained weights.

@@ -87,6 +87,8 @@ def converted(module: Any, weights: StateDict) -> StateDict:
     except (RuntimeError, ValueError):
         return weights
     found = {name: tensor for name, tensor in twin.state_dict().items() if name not in report["missing_keys"]}
+    # Tables of positions follow from the configuration, and only some versions store them.
+    found |= {name: tensor for name, tensor in module.state_dict().items() if not tensor.is_floating_point()}
     return found | dict.fromkeys(report["unexpected_keys"], torch.empty(0))
 
 

@@ -50,7 +50,7 @@ def load(
             name = str(EXAMPLE / "model.safetensors") if model == "example" else os.fspath(model)
             if name.endswith(CHECKPOINT_SUFFIXES):
                 own_weights, own = _read(name)
-                found = restore(stored_architecture(own, own_weights.path), checkpoint or own_weights)
+                found = _restored(stored_architecture(own, own_weights.path), checkpoint or own_weights, own)
                 if own and checkpoint and not description:
                     own = replace(own, logits=None)  # those were of its own weights
                 checkpoint, description = checkpoint or own_weights, description or own
@@ -110,10 +110,20 @@ def _named(
     architecture: Architecture = {"name": name, "size": size} if size and name.startswith("timm:") else {"name": name}
     if description and description.architecture and description.architecture["name"] == name:
         architecture = description.architecture
-    model = restore(architecture, checkpoint) if checkpoint else build(architecture, pretrained=True)
+    model = _restored(architecture, checkpoint, description) if checkpoint else build(architecture, pretrained=True)
     if is_built_in(name) and name != "small-cnn" and model.architecture and model.architecture.get("channels") == 3:
         model.preprocessing = Preprocessing((32, 32))
     return model
+
+
+def _restored(architecture: Architecture, checkpoint: Checkpoint, description: Description | None) -> Classifier:
+    try:
+        return restore(architecture, checkpoint)
+    except InputError as error:
+        installed = installed_library(architecture)
+        if installed and description and description.library not in (None, installed):
+            raise InputError(f"{error} It was saved with {description.library}, and this is {installed}.") from error
+        raise
 
 
 def _described(model: Classifier, description: Description, checkpoint: Checkpoint) -> Classifier:
