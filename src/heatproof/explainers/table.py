@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heatproof.errors import InputError, choose, require_counts, require_positive, unknown
+from heatproof.errors import InputError, choose, unknown
 from heatproof.explainers import cam, gradients, perturbation
 from heatproof.explainers.base import Explainer, explained_classes
 from heatproof.models.classifier import Classifier, at_least_float32
 from heatproof.runtime.plugins import import_object
+from heatproof.settings.attack import SamplingSettings
 
 ExplainerLike = str | Explainer | Callable[[Classifier, Tensor, Tensor], Tensor]
 
@@ -21,13 +22,13 @@ EXPLAINERS = {
         cam.cam("gradcam", cam.gradcam),
         cam.cam("gradcam++", cam.gradcam_plus_plus),
         cam.cam("hirescam", cam.hirescam),
-        Explainer("gradient", gradients.gradient, "gradient"),
-        Explainer("gradient-x-input", gradients.gradient_x_input, "gradient"),
-        Explainer("smoothgrad", gradients.smoothgrad, "gradient", {"samples": 16, "sigma": 0.1, "seed": 0}),
-        Explainer("integrated-gradients", gradients.integrated_gradients, "gradient", {"samples": 16}),
-        Explainer("mask", perturbation.mask, "perturbation", {"samples": 100}),
-        Explainer("rise", perturbation.rise, "perturbation", {"samples": 1000, "cells": 7, "seed": 0}),
-        Explainer("lime", perturbation.lime, "perturbation", {"samples": 1000, "seed": 0}),
+        Explainer("gradient", gradients.gradient, gradient="curved"),
+        Explainer("gradient-x-input", gradients.gradient_x_input, gradient="curved"),
+        Explainer("smoothgrad", gradients.smoothgrad, {"samples": 16, "sigma": 0.1, "seed": 0}, "curved", random=True),
+        Explainer("integrated-gradients", gradients.integrated_gradients, {"samples": 16}, "curved"),
+        Explainer("mask", perturbation.mask, {"samples": 100}),
+        Explainer("rise", perturbation.rise, {"samples": 1000, "cells": 7, "seed": 0}, random=True, fewest_samples=2),
+        Explainer("lime", perturbation.lime, {"samples": 1000, "seed": 0}, random=True, fewest_samples=2),
     )
 }
 
@@ -38,26 +39,10 @@ def get_explainer(method: ExplainerLike, **options: Any) -> Explainer:
     explainer = method if isinstance(method, Explainer) else _custom(method)
     for name in options.keys() - explainer.options.keys():
         raise unknown(f"option of {explainer.name}", name, explainer.options)
-    require_counts(samples=options.get("samples"), cells=options.get("cells"))
-    if options.get("sigma") != 0:
-        require_positive(sigma=options.get("sigma"))
-    if explainer.name in ("lime", "rise") and options.get("samples") == 1:
+    options = SamplingSettings.of(options).given()
+    if options.get("samples", explainer.passes) < explainer.fewest_samples:
         raise InputError(f"{explainer.name} compares samples with each other, so it needs at least two.")
     return replace(explainer, options=explainer.options | options)
-
-
-def is_differentiable(explainer: Explainer, model: Classifier, images: Tensor) -> bool:
-    if explainer.kind != "custom":
-        return explainer.kind != "perturbation"
-    images = images[:1].clone().requires_grad_()
-    try:
-        attributions = explainer(model, images, differentiable=True).attributions
-        # A map that is differentiable only in the pixels, as gradient × input without its graph, does not count.
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
-        by_images, *by_weights = torch.autograd.grad(attributions.sum(), [images, *weights], allow_unused=True)
-    except (RuntimeError, InputError):  # it detaches, or goes through NumPy
-        return False
-    return by_images is not None and (not weights or any(each is not None for each in by_weights))
 
 
 def _custom(function: Any) -> Explainer:
@@ -82,9 +67,7 @@ def _custom(function: Any) -> Explainer:
         channels_first = maps.ndim == 4 and maps.shape[1] in (1, images.shape[1])
         if not (maps.ndim == 3 or channels_first) or len(maps) != len(images):
             raise InputError(f"The explainer {name} must return N×H×W or N×C×H×W maps, but gave {tuple(maps.shape)}.")
-        if not maps.isfinite().all():
-            raise InputError(f"The explainer {name} returned NaN or infinity.")
         maps = at_least_float32(maps).to(images.dtype)
         return logits, maps if maps.ndim == 3 else maps.abs().sum(1)
 
-    return Explainer(name, compute, "custom")
+    return Explainer(name, compute, gradient="unknown", foreign=True)

@@ -74,7 +74,7 @@ class Classifier(nn.Module):
         if (self.std <= 0).any():
             raise InputError(f"Every value of std must be above 0, but it is {std}.")
         self._labels = self.classes
-        self._learning = False
+        self._learning = self._centred = False
         self._reader: Reader | None = None
         self._layers: dict[tuple[int, ...], Layer] = {}
 
@@ -100,14 +100,6 @@ class Classifier(nn.Module):
         one.label, one._labels, one.classes, one.multi_label = number, self.classes, (f"not {name}", name), False
         return one
 
-    def as_logits(self, scores: Tensor) -> Tensor:
-        """From the module's N×K scores. This is linear, so it serves for a head's weights too."""
-        if self.label is None:
-            return two_sided(scores)
-        if self.label >= scores.shape[1]:
-            raise InputError(f"There is no label {self.label}: the model's run from 0 to {scores.shape[1] - 1}.")
-        return two_sided(scores[:, self.label, None])
-
     def layer_pass(self, images: Tensor, differentiable: bool = False) -> LayerPass:
         layer = self.explained_layer(images)
         parts = [self.module.get_submodule(branch.name) for branch in layer.branches]
@@ -132,7 +124,7 @@ class Classifier(nn.Module):
         if any(runs[part] != branch.runs for branch, part in zip(layer.branches, parts)):
             raise InputError(
                 f"How often layer {layer.name!r} runs depends on the batch, so it has no one grid to explain. "
-                "Let the model take all images in one call, or use an explainer that needs no layer, such as 'gradient'."
+                "Let the model take all images at once, or use an explainer that needs no layer, such as 'gradient'."
             )
         outputs = [captured[branch] for branch in layer.branches]
 
@@ -180,6 +172,12 @@ class Classifier(nn.Module):
             made |= {id(w): nn.Parameter(w.detach(), False) for w in self.parameters() if type(w) is nn.Parameter}
         return owners_copy(self, made).float()
 
+    def centred(self) -> Self:
+        """The same module and probabilities, with the mean logit subtracted: its maps lack what all classes share."""
+        view = copy.copy(self)
+        view._centred = True
+        return view
+
     def thawed(self) -> Self:
         """Ready to train. Layers that the user froze stay so, unless all were, as for inference."""
         return self if any(weight.requires_grad for weight in self.parameters()) else self.requires_grad_(True)
@@ -204,7 +202,14 @@ class Classifier(nn.Module):
         inputs = self._standardise(images)
         with in_mode(self.module, self._learning):
             scores = self._first_scores(inputs) if self._reader is None else self._reader(self.module, inputs)
-        return self.as_logits(at_least_float32(scores))
+        return self._finish(at_least_float32(scores))
+
+    def _finish(self, scores: Tensor) -> Tensor:
+        """The module's scores as logits. This is linear, so it also turns a linear head's rows into the logits' own."""
+        if self.label is not None and self.label >= scores.shape[1]:
+            raise InputError(f"There is no label {self.label}: the model's run from 0 to {scores.shape[1] - 1}.")
+        logits = two_sided(scores if self.label is None else scores[:, self.label, None])
+        return logits - logits.mean(1, keepdim=True) if self._centred else logits
 
     def _first_scores(self, inputs: Tensor) -> Tensor:
         """Learn how the module's output is read."""

@@ -83,7 +83,8 @@ def adjusted(model: Classifier, size: int | tuple[int, int] | None = None, **cha
     if size is not None:
         settings["preprocessing"] = replace(settings["preprocessing"], size=_sides(size))
     changed = Classifier(model.module, **settings)
-    changed.label = model.label
+    if model.label is not None:
+        changed.label, changed._labels = model.label, model._labels
     return changed
 
 
@@ -136,7 +137,8 @@ def _described(model: Classifier, description: Description, checkpoint: Checkpoi
         preprocessing=description.framing,
         multi_label=description.multi_label,
     )
-    model.label = description.label
+    if description.label is not None:  # the file has the decision's two class names, and not the labels'
+        model.label, model._labels = description.label, None
     installed = installed_library(model.architecture)
     if installed and description.library not in (None, installed) and not description.agrees_with(model):
         raise InputError(

@@ -10,6 +10,7 @@ from typing import Self
 import safetensors
 import torch
 
+from heatproof import FORMAT
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError
 from heatproof.models.architectures import Architecture
@@ -17,7 +18,6 @@ from heatproof.models.classifier import Classifier
 from heatproof.models.from_torchvision import AUXILIARY_HEADS
 from heatproof.models.from_transformers import portable_names
 from heatproof.models.zoo import runs_user_code
-from heatproof.results.record import FORMAT
 from heatproof.runtime.files import cache_folder
 from heatproof.runtime.state import isolated
 

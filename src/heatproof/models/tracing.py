@@ -19,13 +19,14 @@ _NAMED = {
     "hardsigmoid hardtanh leaky_relu elu celu gelu silu mish softplus _prelu_kernel log_sigmoid_forward threshold "
     "rrelu_with_noise masked_fill floor_divide fake_quantize_per_tensor_affine_cachemask",
     "reshape": "view _unsafe_view _reshape_alias squeeze unsqueeze",
-    "move": "transpose t repeat index index_select gather im2col pixel_shuffle pixel_unshuffle channel_shuffle",
+    "move": "transpose t rot90 repeat index index_select gather im2col pixel_shuffle pixel_unshuffle channel_shuffle",
     "turn": "roll flip",
     "reduce": "mean sum nansum amax amin max min median var std var_mean std_mean linalg_vector_norm logsumexp prod",
     "multiply": "mm bmm addmm baddbmm",
     "blank": "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full",
     "join": "cat stack",
     "resample": "convolution _convolution",
+    "fold": "col2im",
     "copy": "copy",
     "restride": "as_strided",
 }
@@ -89,7 +90,8 @@ class Trace(TorchDispatchMode):
             self._recognise(args[0])
         given = [item for arg in (*args, *kwargs.values()) for item in _listed(arg)]
         parents = [node for item in given if (node := self.node(item))]
-        self.steered |= name in ("rand", "randint", "randperm") or (name == "_local_scalar_dense" and bool(parents))
+        read_off = name == "_local_scalar_dense" and bool(parents) and not isinstance(result, bool)
+        self.steered |= read_off or name in ("rand", "randint", "randperm")
         outputs = [item for item in _listed(result) if isinstance(item, Tensor)]
         if not parents or not outputs or kind == "blank":
             return result
@@ -130,7 +132,7 @@ class Trace(TorchDispatchMode):
         if kind == "copy":
             return self._positions(args[1])
         if kind == "multiply":
-            return self._product(*args[-2:], output)
+            return self._product(args[-2], args[-1])
         named = dict(zip((argument.name for argument in func._schema.arguments), args)) | kwargs
         if kind == "join":
             axis = named.get("dim", 0) % output.ndim
@@ -151,6 +153,8 @@ class Trace(TorchDispatchMode):
             case "restride":
                 laid_out = torch.empty_strided(args[0].shape, args[0].stride(), dtype=positions.dtype, device="cpu")
                 return laid_out.copy_(positions).as_strided(*args[1:], **kwargs)
+            case "fold":
+                return func(positions, *args[1:]) / func(torch.ones_like(positions), *args[1:])
             case "pad":
                 return at.padded(positions, args[1])
             case "attend":  # the result for each query belongs where the query does
@@ -164,7 +168,7 @@ class Trace(TorchDispatchMode):
                 return _resampled(positions, named, output)
         raise _Unknown
 
-    def _product(self, left: Tensor, right: Tensor, output: Tensor) -> Tensor | None:
+    def _product(self, left: Tensor, right: Tensor) -> Tensor | None:
         """A row is where the left factor's row is, as for queries. Failing that, a column is where the right's is."""
         for factor, axis in ((left, -1), (right, -2)):
             if (node := self.node(factor)) and node.positions is not None:
