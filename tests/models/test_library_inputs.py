@@ -13,6 +13,7 @@ import torchvision
 from PIL import Image
 
 import heatproof as hp
+from heatproof.data.pixels import save_png
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.models.inputs import prepare
 
@@ -135,6 +136,13 @@ def test_a_processor_that_does_more_than_normalise_is_refused(monkeypatch):
     monkeypatch.setattr(kind, "__call__", lambda *a, **k: {"pixel_values": plain(*a, **k).pixel_values.mul(4).sin()})
     with pytest.raises(hp.InputError, match="grey levels off"):
         hp.load("hf:net")
+
+
+def test_an_attacked_image_that_was_saved_is_not_cropped_again():
+    timm_folder(crop_pct=0.875)
+    image = torch.randint(256, (3, 64, 64)) / 255
+    save_png(image, Path("attacked/0.png"))
+    assert torch.equal(prepare(hp.load("timm:local-dir:net"), "attacked").probe[0], image)
 
 
 def test_a_plain_crop_applies_to_a_picture_of_the_final_size():

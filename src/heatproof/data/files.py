@@ -23,7 +23,8 @@ def from_files(root: Path, names: list[str], source: str, window: Window | None)
     windows: dict[int, Window] = {}
     fitted: dict[Window, str] = {}
 
-    def read(at: int, channels: int | None) -> Tensor:
+    def read(at: int, preprocessing: Preprocessing) -> Tensor:
+        channels = preprocessing.channels
         with opened(root / names[at]) as picture:
             pixels, used = picture.read(window, channels)
         if channels not in (None, count := pixels.shape[1]) and not {channels, count} <= {1, 3}:
@@ -38,17 +39,18 @@ def from_files(root: Path, names: list[str], source: str, window: Window | None)
                 raise InputError(f"In {source}, {ranges}. Say which values are black and white with --window.")
         if has_scans:
             windows[at] = used
-        return pixels
+        if picture.preprocessed and picture.size == preprocessing.size:
+            preprocessing = Preprocessing(channels=channels)
+        return preprocessing.apply(pixels)
 
     def fetch(positions: list[int], preprocessing: Preprocessing) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            framed = pool.map(lambda at: preprocessing.apply(read(at, preprocessing.channels)), positions)
-            return torch.cat(list(framed))
+            return torch.cat(list(pool.map(lambda at: read(at, preprocessing), positions)))
 
     def describe(positions: list[int]) -> str:
         for at in positions:
             if at not in windows:
-                read(at, None)
+                read(at, Preprocessing())
         return describe_windows(windows[at] for at in positions)
 
     data = ImageSet(fetch, torch.arange(len(names)), names=[*map(readable, names)], source=source, resizable=True)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from heatproof.data.pixels import to_pixels
+from heatproof.data.pixels import PREPROCESSED, to_pixels
 from heatproof.data.windows import BIT_DEPTH, Window, own_range, usual_window
 from heatproof.errors import InputError
 
@@ -41,6 +41,7 @@ class Picture:
     """Its window is worth stating: it is a TIFF or DICOM file, or has more than 8 bits."""
     decode: Callable[[Window | None], Decoded]
     """Alpha comes as the last channel."""
+    preprocessed: bool = False
 
     def read(self, window: Window | None = None, channels: int | None = None) -> tuple[Tensor, Window]:
         """1×C×H×W pixels on white. Writers call any fourth band alpha, so it is kept where `channels` counts it."""
@@ -83,7 +84,8 @@ def from_pillow(image: Image.Image) -> Picture:
         return _windowed(np.atleast_3d(values).transpose(2, 0, 1), 8 * values.itemsize, window, alpha)
 
     turned = image.width * image.height <= MAX_FILE_PIXELS and image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
-    return Picture(image.size if turned else image.size[::-1], 1 if grey else 3, alpha, deep, read)
+    size = image.size if turned else image.size[::-1]
+    return Picture(size, 1 if grey else 3, alpha, deep, read, PREPROCESSED in image.info)
 
 
 @contextmanager

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from heatproof.errors import InputError
 
 MAX_INPUT_PIXELS = 2048 * 2048
 ROUNDING_SLACK = 1e-3
+PREPROCESSED = "heatproof-preprocessed"
+"""The text key of a PNG file that holds a model's input, which must not be cropped a second time."""
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -74,7 +77,9 @@ def save_png(image: Tensor, path: Path) -> None:
         array = (image[0] * 65535).round().cpu().numpy().astype(np.uint16)
     else:
         array = to_bytes(image.permute(1, 2, 0).squeeze(2))
-    Image.fromarray(array).save(path, compress_level=1)
+    notes = PngInfo()
+    notes.add_text(PREPROCESSED, "yes")
+    Image.fromarray(array).save(path, compress_level=1, pnginfo=notes)
 
 
 def blur(images: Tensor, sigma: float) -> Tensor:
