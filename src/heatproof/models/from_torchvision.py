@@ -29,7 +29,7 @@ def build(name: str, architecture: Architecture, pretrained: bool, checkpoint: C
     if name in AUXILIARY_HEADS:
         auxiliary = checkpoint.find(f"{AUXILIARY_HEADS[name][0]}.weight") is not None if checkpoint else None
         arguments = {
-            "transform_input": architecture.get("arguments", {}).get("transform_input", True),
+            "transform_input": architecture["arguments"]["transform_input"] if "arguments" in architecture else True,
             "aux_logits": name == "inception_v3" if auxiliary is None else auxiliary,
             "init_weights": not (checkpoint or pretrained),
         }

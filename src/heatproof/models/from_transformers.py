@@ -162,7 +162,7 @@ def _holder(file: str, name: str, base: str | None) -> str:
     return name if not base or cached_file(name, file, _raise_exceptions_for_missing_entries=False) else base
 
 
-def _with_adapter(name: str, base: str, config: Any) -> nn.Module:
+def _with_adapter(name: str, base: str, config: Any) -> Any:
     """The adapter is merged into the weights, which leaves a plain model to explain, harden and save."""
     if not find_spec("peft"):
         raise InputError("it is an adapter, which needs peft. Run: pip install 'heatproof[hf]'")

@@ -80,8 +80,8 @@ def read_description(path: Path) -> Description | None:
         stored = json.loads(text)
         if not (newer := stored["format"] > FORMAT):
             known = {each.name: stored[each.name] for each in fields(Description) if each.name in stored}
-            description = Description(**known | {"framing": Preprocessing.from_stored(stored["framing"])})
-            description = _with_arguments(description)
+            known["framing"] = Preprocessing.from_stored(stored["framing"])
+            description = _with_arguments(Description(**known))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"The description in {path} is damaged ({error!r}). Save the model again.") from error
     if newer:

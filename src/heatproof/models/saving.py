@@ -9,7 +9,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from heatproof.errors import InputError, listing
-from heatproof.models.classifier import as_classifier
+from heatproof.models.classifier import Classifier, as_classifier
 from heatproof.models.loading import load
 from heatproof.models.model_file import Description, trust_note
 from heatproof.models.zoo import runs_user_code
@@ -31,7 +31,7 @@ def save(model: nn.Module, path: str | os.PathLike) -> None:
     description, fault = Description.of(model), None
     with replacing(Path(path)) as scratch:
         scratch.write_bytes(safetensors.torch.save(weights, description.header()))
-        if model.architecture and (fault := _round_trip_fault(model.architecture["name"], scratch, description)):
+        if model.architecture and (fault := _round_trip_fault(model, model.architecture["name"], scratch, description)):
             # The weights may be hours of work, so they are kept, without the name that would build another model.
             scratch.write_bytes(safetensors.torch.save(weights, replace(description, architecture=None).header()))
     if fault:
@@ -44,9 +44,11 @@ def save(model: nn.Module, path: str | os.PathLike) -> None:
             write_text(trust_note(name), name)
 
 
-def _round_trip_fault(name: str, path: Path, description: Description) -> str | None:
+def _round_trip_fault(model: Classifier, name: str, path: Path, description: Description) -> str | None:
     try:
         again = load(name, path)
     except InputError as error:
         return f"{name} does not build this module again. {error}"
-    return None if description.agrees_with(again) else f"{name} gives other logits with them: the module was changed."
+    if description.agrees_with(again) or not description.agrees_with(model):  # a random model differs from itself
+        return None
+    return f"{name} gives other logits with them: the module was changed."
