@@ -78,7 +78,7 @@ def test_a_hugging_face_model_gets_its_processors_input_also_once_saved(name, se
 def test_a_grey_hugging_face_model_gets_one_channel():
     library = hf_folder("ViT", channels=1, image_mean=[0.4], image_std=[0.2])
     picture = noise(50, 70).convert("L")
-    assert torch.allclose(fed(hp.load("hf:net"), picture), library(picture), atol=1e-4)
+    assert torch.allclose(fed(hp.load("hf:net"), picture), library(np.array(picture)[..., None]), atol=1e-4)
 
 
 @pytest.mark.parametrize("source", ["timm:local-dir:net", "hf:net"])
@@ -101,6 +101,8 @@ def test_a_torchvision_model_gets_its_presets_input():
 
 @pytest.mark.parametrize("source", ["timm:local-dir:net", "hf:net"])
 def test_sixteen_bit_pictures_keep_their_precision(source):
+    if source.startswith("hf"):
+        pytest.importorskip("transformers", "5", reason="earlier processors resize in 8 bits")
     timm_folder(crop_mode="border") if source.startswith("timm") else hf_folder("MobileViT")
     preprocessing = hp.load(source).preprocessing
     fine, coarse = (preprocessing.apply(torch.full((1, 1, 90, 131), level / 255)) for level in (100.4, 100.0))

@@ -329,6 +329,25 @@ def test_a_lora_adapter_with_its_own_head_loads_and_saves():
 
 
 @pytest.mark.slow
+def test_a_lora_adapter_from_transformers_4_is_merged_into_the_right_layer():
+    import peft
+
+    vit_folder()
+    peft.LoraConfig(r=2, lora_alpha=4, target_modules=["query"], base_model_name_or_path="vit").save_pretrained("lora")
+    layers = [f"vit.encoder.layer.{number}.attention.attention.query" for number in (0, 1)]
+    factors = {layer: (torch.randn(2, 16), torch.randn(16, 2)) for layer in layers}
+    adapter = {f"{layer}.lora_{side}.weight": t for layer in layers for side, t in zip("AB", factors[layer])}
+    save_file(prefixed("base_model.model.", adapter), "lora/adapter_model.safetensors")
+    merged = load_file("vit/model.safetensors")
+    merged |= {f"{layer}.weight": merged[f"{layer}.weight"] + 2 * b @ a for layer, (a, b) in factors.items()}
+    save_file(merged, "merged.safetensors")
+    found, wanted = (
+        model.module.state_dict() for model in (hp.load("hf:lora"), hp.load("hf:vit", "merged.safetensors"))
+    )
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.slow
 def test_a_multi_label_config_is_heeded():
     vit_folder(num_labels=3, problem_type="multi_label_classification")
     assert hp.load("hf:vit").multi_label

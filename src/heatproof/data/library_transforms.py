@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -64,6 +65,8 @@ def as_picture(pixels: Tensor) -> Image.Image:
 
 
 def run_processor(processor: Any, picture: Image.Image | Tensor, **options: Any) -> Tensor:
+    if isinstance(picture, Image.Image) and picture.mode == "L":  # transformers 4 wants an axis for the channel
+        picture, options = torch.tensor(np.asarray(picture))[None], options | {"input_data_format": "channels_first"}
     inputs = processor(picture, return_tensors="pt", **options).get("pixel_values")
     if inputs is None or inputs.ndim != 4 or len(inputs) != 1:
         raise InputError(f"its {type(processor).__name__} turns a picture into tokens or tiles, not into one image")
@@ -145,9 +148,9 @@ def _processor(settings: Any) -> Any:
 
     # The suffix names a backend, and transformers 4 and 5 spell those differently.
     name = settings["image_processor_type"]
-    kind = getattr(transformers, name.removesuffix("Fast").removesuffix("Pil"), None)
+    kind: Any = getattr(transformers, name.removesuffix("Fast").removesuffix("Pil"), None)
     kind = getattr(transformers, name, kind)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.BaseImageProcessor)):
+    if transformers.BaseImageProcessor not in getattr(kind, "__mro__", ()):
         raise InputError(f"transformers {transformers.__version__} has no image processor {name}. Upgrade it.")
     return kind.from_dict(dict(settings))
 

@@ -174,9 +174,18 @@ def _with_adapter(name: str, base: str, config: Any) -> Any:
     config.num_labels = len(stored.get("classifier.weight", range(config.num_labels)))
     module, untrained = _from_pretrained(base, config, ignore_mismatched_sizes=True)
     _require_trained([key for key in untrained if key not in stored])
-    adapted = peft.PeftModel(module, peft.PeftConfig.from_pretrained(name))
-    report = adapted.load_adapter(name, "default", torch_device="cpu")
-    if unfit := [*report.missing_keys, *report.unexpected_keys]:
+    settings = peft.PeftConfig.from_pretrained(name)
+    if settings.peft_type == "LORA" and not (settings.rank_pattern or settings.alpha_pattern):
+        # An adapter names layers as the version of transformers that trained it did.
+        now = {old.rpartition(".")[0]: new.rpartition(".")[0] for new, old in portable_names(module).items()}
+        split = {key: key.partition(".lora_") for key in stored}
+        if any(layer in now for layer, _, _ in split.values()):
+            stored = {now.get(layer, layer) + mark + rest: stored[key] for key, (layer, mark, rest) in split.items()}
+            settings.target_modules = {key.partition(".lora_")[0] for key in stored if ".lora_" in key}
+            settings.layers_to_transform = settings.layers_pattern = None
+    adapted = peft.PeftModel(module, settings)
+    report = peft.set_peft_model_state_dict(adapted, {f"base_model.model.{k}": v for k, v in stored.items()})
+    if unfit := [*(key for key in report.missing_keys if ".default" in key), *report.unexpected_keys]:
         raise InputError(f"the adapter does not fit {base} at {listing(unfit, 3)}")
     return adapted.merge_and_unload().requires_grad_(True)
 

@@ -47,9 +47,9 @@ class Inputs:
         return _number("class", name, self.classes)
 
     def describe(self) -> dict[str, Any]:
-        preprocessing = self.data.preprocessing
+        preprocessing, architecture = self.data.preprocessing, self.model.architecture
         return {
-            "model": os.path.basename((self.model.architecture or {}).get("name", type(self.model.module).__name__)),
+            "model": os.path.basename(architecture["name"]) if architecture else type(self.model.module).__name__,
             "weights": self.model.fingerprint()[:12],
             "mean": [round(value, 6) for value in self.model.mean.flatten().tolist()],
             "std": [round(value, 6) for value in self.model.std.flatten().tolist()],
