@@ -57,7 +57,7 @@ TIMM_ARGUMENTS = {
     "nextvit": {"depths": (1, 1, 5, 1)},
     "efficientformer": {"depths": (2, 2, 2, 2)},
 }
-HF_PROCESSORS = {"dinov2_with_registers": "bit", "hgnet_v2": "resnet", "dinov2": "bit"}
+HF_PROCESSORS = {"dinov2_with_registers": "bit", "hgnet_v2": "resnet"}
 """For architectures that name no processor."""
 
 

@@ -1,6 +1,7 @@
 """`hf:` models, and the names that each version of transformers gives their weights."""
 
 import copy
+import inspect
 import json
 import sys
 from collections.abc import Iterator
@@ -55,6 +56,8 @@ def build(name: str, architecture: Architecture, pretrained: bool, checkpoint: C
             else:
                 config = type(config).from_dict(_portable(_settings(config)))
                 module = transformers.AutoModelForImageClassification.from_config(config, trust_remote_code=False)
+    if next(iter(inspect.signature(module.forward).parameters)) == "input_ids":
+        raise InputError(f"its {type(module).__name__} takes tokens, and not only an image")
     config = module.config
     classes = [(config.id2label or {}).get(number, f"LABEL_{number}") for number in range(config.num_labels)]
     return Classifier(
