@@ -187,7 +187,7 @@ def _with_adapter(name: str, base: str, config: Any) -> Any:
             settings.target_modules = {key.partition(".lora_")[0] for key in stored if ".lora_" in key}
             settings.layers_to_transform = settings.layers_pattern = None
     adapted = peft.PeftModel(module, settings)
-    report = peft.set_peft_model_state_dict(adapted, {f"base_model.model.{k}": v for k, v in stored.items()})
+    report: Any = peft.set_peft_model_state_dict(adapted, {f"base_model.model.{k}": v for k, v in stored.items()})
     if unfit := [*(key for key in report.missing_keys if ".default" in key), *report.unexpected_keys]:
         raise InputError(f"the adapter does not fit {base} at {listing(unfit, 3)}")
     return adapted.merge_and_unload().requires_grad_(True)
