@@ -47,9 +47,9 @@ class Inputs:
         return _number("class", name, self.classes)
 
     def describe(self) -> dict[str, Any]:
-        preprocessing = self.data.preprocessing
+        preprocessing, architecture = self.data.preprocessing, self.model.architecture
         return {
-            "model": os.path.basename((self.model.architecture or {}).get("name", type(self.model.module).__name__)),
+            "model": os.path.basename(architecture["name"]) if architecture else type(self.model.module).__name__,
             "weights": self.model.fingerprint()[:12],
             "mean": [round(value, 6) for value in self.model.mean.flatten().tolist()],
             "std": [round(value, 6) for value in self.model.std.flatten().tolist()],
@@ -57,10 +57,7 @@ class Inputs:
             "data": self.data.source,
             "images": len(self.data),
             "shape": list(self.probe.shape[1:]),
-            "resizing": "none"
-            if preprocessing.size is None
-            else f"{preprocessing.interpolation}, "
-            + (f"centre crop of {preprocessing.crop:.3g}" if preprocessing.crop else "no crop"),
+            "resizing": preprocessing.describe(),
             "labels": "the model's own predictions" if self.data.labels is None else "given",
             **self.data.describe(),
         }
