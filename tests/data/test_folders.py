@@ -85,12 +85,12 @@ def test_a_train_can_be_a_vehicle():
 
 
 def test_a_study_is_keyed_by_the_contents_of_each_split():
-    from heatproof.studies.jobs import _data_contents
+    from heatproof.studies.keys import _data_contents
 
     make("d/train/a", "d/val/a")
-    before = [_data_contents.__wrapped__("d", split) for split in ("train", "test")]
+    before = [_data_contents("d", split, None) for split in ("train", "test")]
     Image.new("L", (8, 8)).save("d/train/a/0.png")
-    assert [_data_contents.__wrapped__("d", split) == old for split, old in zip(("train", "test"), before)] == [0, 1]
+    assert [_data_contents("d", split, None) == old for split, old in zip(("train", "test"), before)] == [0, 1]
 
 
 @pytest.mark.slow

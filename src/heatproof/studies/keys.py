@@ -14,7 +14,7 @@ from heatproof.defenses.table import get_defense
 from heatproof.errors import InputError
 from heatproof.explainers.table import get_explainer
 from heatproof.extraction.methods import METHODS
-from heatproof.models.zoo import runs_user_code
+from heatproof.models.zoo import HUBS, runs_user_code
 from heatproof.runtime.plugins import source_file
 from heatproof.runtime.state import isolated
 from heatproof.settings.study import ModelTable, Study
@@ -25,8 +25,8 @@ from heatproof.studies.store import file_digest
 
 VERSIONS = {"train": 1, "search-defense": 4, "harden": 2, "search-attack": 3, "audit": 4, "leak": 2}
 """Raise one when a change makes that kind's stored results stale."""
-PRETRAINED_VERSION = 2
-"""The same, for the training of a hub's model alone."""
+HUB_VERSION = 2
+"""The same, for every job on a hub's model."""
 MODEL_KEYS = {"model", "weights", "mean", "std", "layer", "classes", "size", "train", "train_epochs"}
 """Stored keys include these even where they are not given."""
 FILE_KEYS = ("model", "weights", "defense", "explainer", "target", "recipe")
@@ -42,7 +42,7 @@ def expand(study: Study) -> list[Job]:
             settings = job.model.model_dump(include=named) | job.settings
             versions = [VERSIONS[job.kind], *(METHODS[name].version for name in settings.get("methods", ()))]
             versions += [get_defense(settings["defense"]).version] if "defense" in settings else []
-            versions += [PRETRAINED_VERSION] if job.model.train == "auto" and ":" in job.model.model else []
+            versions += [HUB_VERSION] if job.model.model.partition(":")[0] in HUBS else []
             if settings.get("unlabelled"):
                 settings["unlabelled"] = data_contents(settings["unlabelled"], "train", None)
             splits = {"audit": ["test"], "leak": ["test", "train"]}.get(job.kind, ["train"])
