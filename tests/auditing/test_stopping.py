@@ -45,7 +45,7 @@ def test_a_weak_model_is_decided_on_a_few_images_and_its_figures_are_bounds(mode
     found = record.to_dict()
     assert (found["verdict"]["level"], found["settings"]["images"]) == ("forgeable", 8)
     assert (found["stop"]["bounds"], found["stop"]["planned"]) == (True, len(example[0]))
-    assert "at least" in found["verdict"]["answers"]["stable"]["sentence"]
+    assert "every figure is a bound" in found["verdict"]["tried"]
     assert "these are bounds" in hp.write_run(record, "a").read_text()
 
 

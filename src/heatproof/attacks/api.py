@@ -22,7 +22,7 @@ from heatproof.runtime.state import isolated
 from heatproof.settings.attack import AttackSettings
 from heatproof.settings.base import InputSettings
 from heatproof.systems.base import System
-from heatproof.systems.gradient_check import MOST_TRIALS
+from heatproof.systems.gradient_check import FEWEST_TRIALS, MOST_TRIALS
 from heatproof.systems.module import ModuleSystem
 from heatproof.systems.service_inputs import DEFAULT_QUERIES, ServiceInputs, open_service
 
@@ -101,7 +101,8 @@ def set_up(inputs: Inputs | ServiceInputs, settings: AttackSettings) -> tuple[Sy
         built = ModuleSystem.build(
             inputs.model, get_explainer(settings.explainer), probe, settings.tuned, settings.batch_size
         )
-        sample = inputs.data.sample(MOST_TRIALS, settings.seed).read(device=probe.device)
+        trials = min(MOST_TRIALS, max(FEWEST_TRIALS, len(inputs.data) // 8))
+        sample = inputs.data.sample(trials, settings.seed).read(device=probe.device)
         system = built.checked_on(sample, eps / (1 if settings.norm == "linf" else math.sqrt(probe[0].numel())))
         grid = built.grid(probe)
         # A costly explainer gets fewer, so that falling back on queries does not take over the audit.

@@ -96,7 +96,7 @@ def _answer(estimate: Estimate, finding: str, note: str) -> Answer:
     """Where the attack was narrowed or a check failed, the share is only a lower bound."""
     shown = estimate.shows(">", TOLERATED_SHARE)
     holds, (low, high) = None if shown is None else not shown, estimate.interval or (0, 1)
-    share = f"{'at least ' * bool(estimate.doubts)}{estimate.value or 0:.0%} of the images"
+    share = f"{'at least ' * (bool(estimate.doubts) and estimate.value != 1)}{estimate.value or 0:.0%} of the images"
     sentence = f"{_opening(holds)}: {finding} for {share} (95% interval {low:.0%} to {high:.0%}){note}."
     return Answer(holds=holds, share=estimate.value, interval=estimate.interval, sentence=sentence)
 
