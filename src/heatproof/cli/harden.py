@@ -17,7 +17,8 @@ def harden(
     from heatproof.runs.folder import staged, workdir, write_files
 
     gate, out = parse_conditions(fail_if or (), figure_ranges(comparison.audit_goals)), output.folder("harden")
-    inputs, options = (*subject.files, comparison.test_data, settings.target), settings.given() | comparison.given()
+    inputs = (*subject.files, comparison.test_data, settings.target, settings.unlabelled)
+    options = settings.given() | comparison.given()
     with staged(out, "harden", output.overwrite, inputs) as folder, progress_bar() as progress:
         model, data = subject.load()
         test_data = options.pop("test_data", data if has_splits(data) else None)

@@ -4,7 +4,7 @@ from heatproof.settings.train import TrainSettings
 
 @with_settings
 def train(subject: Subject, settings: TrainSettings, output: Output) -> None:
-    """Train a clean model: from scratch, or onward from --weights. The same command resumes a killed run."""
+    """Fine-tune a pretrained model, or train one from scratch. The same command resumes a killed run."""
     from heatproof.cli.terminal import conclude, progress_bar
     from heatproof.models.loading import load
     from heatproof.models.saving import save

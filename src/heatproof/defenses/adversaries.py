@@ -33,7 +33,7 @@ def against_own_prediction(batch: TrainingBatch) -> Tensor:
 
 def against_goal(batch: TrainingBatch) -> Tensor:
     setup, goal = batch.setup, batch.setup.goal
-    clean = setup.explainer(setup.attacked_model, batch.images)
+    clean = setup.explainer(batch.surrogate.model, batch.images)
     criterion = Criterion(goal, Batch(setup.attacker, Outputs(batch.images, clean.logits, clean.maps), batch.labels))
     most = 1 if setup.recipe.published or goal.prediction != "change" else DEFAULT_GAMMA
     gamma = min(goal.paper_gamma, most) if setup.settings.gamma is None else setup.settings.gamma

@@ -1,64 +1,48 @@
-"""heatproof's own defense: spend the model's capacity on a stable map, and none on a robust prediction."""
+"""heatproof's own defense: under attack, see what the original sees in the clean image.
 
-import math
+The tie on the activations follows FARE (Schlarmann et al. 2024). No term reads a label, or changes when one vector is
+added to every row of the head.
+"""
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from heatproof.attacks.loop import Iterate, Objective, descend
-from heatproof.attacks.losses import AdaptiveLoss, anticorrelation_loss
-from heatproof.attacks.optimisers import AnnealedAdam
-from heatproof.defenses.adversaries import kl
+from heatproof.attacks.loop import Loss
+from heatproof.defenses.adversaries import kl, pgd
 from heatproof.defenses.base import LossWeights, TrainingBatch
-from heatproof.explainers.base import to_maps
-from heatproof.metrics.logits import logit_scale, margin
-from heatproof.metrics.maps import mse
+from heatproof.defenses.evidence import read_evidence
+from heatproof.models.classifier import Classifier
 from heatproof.training.fit import Losses
 
-TEMPERATURE = 2
-KEPT_SPREAD = 0.78
-ATTACKED_SHARE = 0.25
-"""Many steps on a few images. A model learns to blunt a two-step attack and stays open to a long one."""
-RIVAL_SHARE, RIVAL_PULL = 0.7, 0.05
-
-
-class MoveAnyMap(Objective):
-    """The prediction stays open to attack, so the map that is moved is mostly that of a wrong class, made to win."""
-
-    def __init__(self, batch: TrainingBatch, count: int) -> None:
-        logits = batch.original.logits[:count]
-        self.surrogate, self.reference, self.scale = batch.surrogate, batch.original.maps[:count], logit_scale(logits)
-        own = logits.argmax(1)
-        shaken = logits / self.scale[:, None] + 0.4 * torch.randn_like(logits)
-        self.is_rival = torch.rand_like(self.scale) < RIVAL_SHARE
-        self.classes = shaken.scatter(1, own[:, None], -torch.inf).argmax(1).where(self.is_rival, own)
-
-    def __call__(self, images: Tensor, progress: float) -> Iterate:
-        found = self.surrogate(images, self.classes, progress)
-        if progress < AdaptiveLoss.WARM_UP:
-            closeness = anticorrelation_loss(found, self.reference)
-        else:
-            closeness = -mse(to_maps(F.leaky_relu(found.attributions, 0.1), found.size), self.reference)
-        return Iterate(closeness + RIVAL_PULL * self.is_rival * margin(found.logits, self.classes).relu() / self.scale)
-
-
-def move_any_map(batch: TrainingBatch) -> tuple[Tensor, Tensor]:
-    count = math.ceil(ATTACKED_SHARE * len(batch.images))
-    objective, ball = MoveAnyMap(batch, count), batch.ball[:count]
-    classes = torch.cat([batch.original.logits.argmax(1), objective.classes])
-    start = ball.around(torch.rand_like(ball.centre) * 2 - 1, 0.5)
-    return descend(objective, AnnealedAdam(1.6), ball, start, batch.setup.recipe.attack_steps).images, classes
+WIDEST_LOGITS = 8
+"""Logits with a larger standard deviation are tempered, or their term would drown the others."""
 
 
 def anchor(batch: TrainingBatch, w: LossWeights) -> Losses:
-    """Distil the original's predictions and maps, hold the map under attack, and forbid the maps to collapse."""
-    clean, attacked, original = batch.clean, batch.attacked, batch.original
-    spread, original_spread = (each.maps.var(0, correction=0).mean() for each in (clean, original))
+    model, attacked = batch.setup.model, batch.attacked_images
+    with model.learning(batch.setup.recipe.adapts_batch_norm):
+        return {name: term.mean() for name, term in _drift(model, attacked, batch, w).items()}
+
+
+def against_anchor(batch: TrainingBatch) -> Tensor:
+    """The model's error on the clean image gives even the first step a direction, so one step is often enough."""
+    model, w = batch.setup.attacked_model, batch.setup.recipe.weights
+    return pgd(batch, Loss(lambda images: -sum(_drift(model, images, batch, w).values(), images.new_zeros(()))))
+
+
+def _drift(model: Classifier, images: Tensor, batch: TrainingBatch, w: LossWeights) -> Losses:
+    """For each image, how far the model is from the original on the clean one."""
+    original = batch.original_evidence
+    found = read_evidence(model, images, original.classes)
+    temperature = (original.logits.std(1).mean() / WIDEST_LOGITS).clamp_min(1)
+    # A served map is scaled to its own range, so a faint one must be held more tightly than a strong one.
+    strength = _power(original.maps).lerp(_power(original.maps).mean(), 0.5)
+    variance = original.activations.var()
     return {
-        "cross_entropy": w.prediction * F.cross_entropy(clean.logits, batch.labels),
-        "distillation": TEMPERATURE * kl(original.logits / TEMPERATURE, clean.logits / TEMPERATURE).mean(),
-        "fidelity": w.fidelity * mse(clean.maps, original.maps).mean(),
-        "stability": w.stability * mse(clean.maps[: len(attacked.maps)], attacked.maps).mean(),
-        "collapse": (KEPT_SPREAD - spread / original_spread.clamp_min(1e-8)).relu(),
+        "prediction": w.prediction * kl(original.logits / temperature, found.logits / temperature),
+        "activations": w.fidelity * _power(found.activations - original.activations) / variance.clamp_min(1e-20),
+        "evidence": w.stability * _power(found.maps - original.maps) / strength.clamp_min(1e-20),
     }
+
+
+def _power(values: Tensor) -> Tensor:
+    return values.square().mean((1, 2, 3))

@@ -13,6 +13,7 @@ from torch import Tensor
 from heatproof.attacks.balls import Ball, LInfinity
 from heatproof.attacks.criterion import Attacker
 from heatproof.attacks.goals import GOALS, Goal
+from heatproof.defenses.evidence import Evidence, read_evidence
 from heatproof.explainers.base import Explained, Explainer
 from heatproof.models.classifier import Classifier
 from heatproof.models.smoothing import SmoothReLUs
@@ -44,14 +45,19 @@ class Recipe:
     published: bool = False
     eps_share: float = 1.0
     """Training at a little under the audited ε keeps more clean accuracy than it costs in robustness."""
+    first_eps_share: float = 0.3
+    eps_ramp: float = 0.2
+    """The share of the run over which ε grows: the full ε at once wipes out pretrained features."""
+    adapts_batch_norm: bool = True
+    warps: bool = False
+    """Images are zoomed, turned and relit, where otherwise they are only shifted."""
 
 
 @dataclass(frozen=True)
 class Defense:
     name: str
     loss: Callable[["TrainingBatch", LossWeights], Losses]
-    adversary: Callable[["TrainingBatch"], Tensor | tuple[Tensor, Tensor]]
-    """Gives the attacked images, and perhaps the classes whose maps the clean and attacked passes are to show."""
+    adversary: Callable[["TrainingBatch"], Tensor]
     default: Recipe
     paper: Callable[[str], Recipe] | None = None
     """The published recipe for training against a goal."""
@@ -65,6 +71,8 @@ class Defense:
     """Raise it when a change makes a study's stored models stale."""
     used_weights: tuple[str, ...] = ("prediction", "fidelity", "stability")
     """Those of the `LossWeights` that its loss reads."""
+    distils: bool = False
+    """It learns from the original alone: it keeps the head, reads no labels, and can find its own ε."""
 
     @property
     def takes_goal(self) -> bool:
@@ -102,33 +110,33 @@ class TrainingBatch:
 
     @property
     def eps(self) -> float | Tensor:
-        """Grown over the first fifth of a default run: the full ε at once wipes out pretrained features."""
         recipe, eps = self.setup.recipe, self.setup.attacker.eps
-        return eps if recipe.published else eps * torch.as_tensor(0.3 + 3.5 * self.progress).clamp_max(recipe.eps_share)
+        grown = recipe.first_eps_share + (1 - recipe.first_eps_share) / recipe.eps_ramp * self.progress
+        return eps if recipe.published else eps * torch.as_tensor(grown).clamp_max(recipe.eps_share)
 
     @property
     def surrogate(self) -> Surrogate:
-        return Surrogate(self.setup.attacked_model, self.setup.explainer)
+        return Surrogate(self._explained(self.setup.attacked_model), self.setup.explainer)
 
     @cached_property
     def ball(self) -> Ball:
         return LInfinity(self.images, self.eps, whole_levels=False)
 
-    @property
-    def attacked_images(self) -> Tensor:
-        return self._attack[0]
-
     @cached_property
-    def _attack(self) -> tuple[Tensor, Tensor | None]:
+    def attacked_images(self) -> Tensor:
         started = time.perf_counter()
         with self.smoothing():
-            found = self.setup.defense.adversary(self)
+            images = self.setup.defense.adversary(self).detach()
         self.attack_seconds = time.perf_counter() - started
-        return found if isinstance(found, tuple) else (found.detach(), None)
+        return images
 
     @cached_property
     def original(self) -> Explained:
-        return self.setup.explainer(self.setup.original, self.images)
+        return self.setup.explainer(self._explained(self.setup.original), self.images)
+
+    @cached_property
+    def original_evidence(self) -> Evidence:
+        return read_evidence(self.setup.original, self.images).detach()
 
     @property
     def clean(self) -> Explained:
@@ -143,15 +151,22 @@ class TrainingBatch:
             return SmoothReLUs(beta, exact=False)
         return SmoothReLUs(10) if needs_curvature else nullcontext()
 
+    def _explained(self, model: Classifier) -> Classifier:
+        """A map term on the plain logits is met most cheaply by painting one stable map under all classes."""
+        return model if self.setup.recipe.published else model.centred()
+
     @cached_property
     def _passes(self) -> list[Explained]:
         """One pass for both, so that BatchNorm trains on the mixture that it will later average."""
         setup, size = self.setup, tuple(self.images.shape[2:])
         parts = [self.images] * setup.defense.uses_clean_pass + [self.attacked_images]
         images, sizes = torch.cat(parts), [len(part) for part in parts]
-        with setup.model.learning(), self.smoothing(setup.defense.uses_maps and setup.explainer.gradient != "direct"):
+        with (
+            setup.model.learning(setup.recipe.adapts_batch_norm),
+            self.smoothing(setup.defense.uses_maps and setup.explainer.gradient != "direct"),
+        ):
             if setup.defense.uses_maps:
-                found = setup.explainer(setup.model, images, self._attack[1], True)
+                found = setup.explainer(self._explained(setup.model), images, None, True)
             else:
                 found = Explained(setup.model(images), images.new_empty(len(images), 0, 0), size)
         pairs = zip(found.logits.split(sizes), found.attributions.split(sizes))

@@ -12,8 +12,8 @@ from heatproof.training.schedule import Schedule
 
 DEFAULT_DEFENSE = "anchor"
 FINE_TUNING = Recipe(Schedule(epochs=14, lr=0.002, batch_size=512, optimiser="muon", clip=2.0), eps_share=0.8)
-ANCHORING = Schedule(epochs=3.5, lr=0.004, batch_size=64, clip=2.0)
-GENTLE = replace(ANCHORING, epochs=2, lr=0.0005)
+ANCHORING = Schedule(epochs=12, lr=0.005, batch_size=16, optimiser="relative", weight_decay=0, clip=1.0, plateau=0.4)
+GENTLE = Schedule(epochs=2, lr=0.0005, batch_size=64, clip=2.0)
 
 # Table 9: the rate, λ_p, λ_e1 and λ_e2. A defense with one λ_e has it in both places.
 _COLUMNS = ("x-pgd-at", "rar", "x-trades", "x-mart")
@@ -51,14 +51,15 @@ def _explanation_aware(name: str, loss: Callable, uses_clean_pass: bool = True, 
         paper,
         True,
         uses_clean_pass,
-        _COSTS_ACCURACY,
+        _ONE_SIZE,
         tuple(weights),
+        version=2,
         used_weights=tuple(weights),
     )
 
 
-_COSTS_ACCURACY = f"It pays for a more robust prediction with clean accuracy. {Defense.limits}"
-_NO_WORST_CASE = f"It trains on noise, not on attacks, and leaves the prediction open. {Defense.limits}"
+_ONE_SIZE = f"It trains against attacks of one size, and a larger change can undo it. {Defense.limits}"
+_NO_WORST_CASE = f"It trains on noise, not on attacks, so no worst case is trained for. {Defense.limits}"
 _CRC_WEIGHTS = LossWeights(fidelity=0.01, stability=0.1)
 
 DEFENSES = {
@@ -67,12 +68,12 @@ DEFENSES = {
         Defense(
             "anchor",
             anchor.anchor,
-            anchor.move_any_map,
-            Recipe(ANCHORING, LossWeights(prediction=0.5, fidelity=24, stability=20), attack_steps=12),
-            uses_maps=True,
-            limits="It does not protect the prediction: an attacker can still change the class, and the map will then "
-            "look much as before. Its maps show where the model looks, but are nearly the same for every "
-            f"class, so they cannot say why one class won. {Defense.limits}",
+            anchor.against_anchor,
+            Recipe(ANCHORING, attack_steps=1, eps_ramp=0.3),
+            uses_clean_pass=False,
+            limits=_ONE_SIZE,
+            version=2,
+            distils=True,
         ),
         Defense(
             "pgd-at",
@@ -82,7 +83,7 @@ DEFENSES = {
             _published_vanilla(0.01, 0, 2e-4),
             uses_clean_pass=False,
             used_weights=(),
-            limits=_COSTS_ACCURACY,
+            limits=_ONE_SIZE,
         ),
         Defense(
             "trades",
@@ -90,7 +91,7 @@ DEFENSES = {
             against_own_prediction,
             replace(FINE_TUNING, weights=LossWeights(prediction=3)),
             _published_vanilla(0.01, 6, 2e-4),
-            limits=_COSTS_ACCURACY,
+            limits=_ONE_SIZE,
             version=2,
             used_weights=("prediction",),
         ),
@@ -100,7 +101,7 @@ DEFENSES = {
             against_label,
             replace(FINE_TUNING, eps_share=1.0),
             _published_vanilla(0.01, 5, 3.5e-3),
-            limits=_COSTS_ACCURACY,
+            limits=_ONE_SIZE,
             version=2,
             used_weights=("prediction",),
         ),

@@ -1,45 +1,48 @@
 """`heatproof.harden`: fine-tune with a defense."""
 
-import math
 import os
 import time
+import warnings
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from heatproof.attacks.criterion import Attacker
 from heatproof.attacks.targets import make_target
-from heatproof.defenses.base import DEFAULT_GOAL, Defense, Recipe, Setup, TrainingBatch
+from heatproof.data.imageset import ImageSet
+from heatproof.defenses.base import Defense, Setup
 from heatproof.defenses.table import DEFAULT_DEFENSE, DEFENSES, get_defense
 from heatproof.errors import InputError, choose
 from heatproof.explainers.table import get_explainer
+from heatproof.hardening.recipes import choose_recipe
+from heatproof.hardening.stages import StagedTraining, held_eps
 from heatproof.models.classifier import Classifier
 from heatproof.models.inputs import Inputs, Model, prepare
+from heatproof.results.harden import Budget, FineTuneResults
 from heatproof.results.record import Record
-from heatproof.results.train import TrainResults
 from heatproof.runtime.devices import machine_facts
 from heatproof.runtime.progress import Progress, silent
 from heatproof.runtime.state import isolated
-from heatproof.settings.harden import HardenSettings
-from heatproof.speedups.copies import Tuned, following_copy, frozen_copy, trainable_copy
+from heatproof.settings.harden import USUAL_ACCURACY_DROP, USUAL_EPS, HardenSettings
+from heatproof.speedups.copies import following_copy, frozen_copy, trainable_copy
 from heatproof.systems.gradient_check import is_differentiable
-from heatproof.training.augment import SHIFT, may_mirror, shift_and_mirror
-from heatproof.training.classifiers import Trained, Trainer, within_memory
-from heatproof.training.evaluate import predict
-from heatproof.training.fit import Losses
+from heatproof.training.augment import may_mirror
+from heatproof.training.classifiers import Trained, Trainer
+from heatproof.training.evaluate import accuracy, with_labels
 
-TUNED_FOR_PARAMETERS = 300_000
-"""The default rates suit a ResNet-20. Larger networks get them divided by the square root of their excess."""
-FEWEST_STEPS, SMALLEST_BATCH, MOST_EPOCHS = 1000, 128, 20
-"""By default, a small data set gets smaller batches and then more epochs, within these bounds."""
+MOST_BUDGET_IMAGES = 2000
 
 
 def harden(
     model: Model, images: Any, labels: Any = None, defense: str | Defense = DEFAULT_DEFENSE, **options: Any
 ) -> Classifier:
-    """A new, fine-tuned classifier. The given one is not changed. `options` are those of `HardenSettings`."""
-    return fine_tune(model, images, labels, defense, **options).model
+    """A new, fine-tuned classifier. The given one is not changed. See `fine_tune` for the options."""
+    trained = fine_tune(model, images, labels, defense, **options)
+    if setback := trained.record.results.setback:
+        warnings.warn(setback, stacklevel=2)
+    return trained.model
 
 
 def fine_tune(
@@ -48,80 +51,119 @@ def fine_tune(
     labels: Any = None,
     defense: str | Defense = DEFAULT_DEFENSE,
     *,
+    validation: Any = None,
     workdir: str | os.PathLike | None = None,
     progress: Progress = silent,
     **options: Any,
-) -> Trained[TrainResults]:
-    """With `workdir`, a killed run resumes from there."""
+) -> Trained[FineTuneResults]:
+    """`options` are those of `HardenSettings`. With `workdir`, a killed run resumes from there.
+
+    The accuracy budget is measured on `validation`, or else on some of `images`, set aside.
+    """
     started, settings = time.perf_counter(), HardenSettings.of(options | {"defense": defense})
-    chosen, seed = get_defense(defense), settings.seed
+    chosen, seed, searching = get_defense(defense), settings.seed, searches_eps(settings)
     built_in = (chosen.loss, chosen.adversary) in [(each.loss, each.adversary) for each in DEFENSES.values()]
-    for name in ("goal", "gamma"):
-        if built_in and not chosen.takes_goal and getattr(settings, name) is not None:
-            raise InputError(f"{chosen.name} trains against no goal. Leave out --{name}, or choose an x- defense.")
-    for name in settings.lambdas or ():
-        choose(f"loss weight of {chosen.name}", name, dict.fromkeys(chosen.used_weights))
+    _refuse_unused(settings, chosen, built_in)
     with isolated(seed):
-        inputs = prepare(model, images, labels, device=settings.device, limit=settings.limit, seed=seed, split="train")
-        data = inputs.data
-        if len(data) < 3:
-            raise InputError("Hardening needs at least three images, and thousands to work well.")
-        if data.labels is None:
-            data = replace(data, labels=predict(inputs.model, data, inputs.model.device))
-        validation, data = data.split(min(500, max(1, len(data) // 50)), seed)
+        given = prepare(model, images, labels, device=settings.device, limit=settings.limit, seed=seed, split="train")
+        inputs, checked_on = _training_and_validation(given, validation, settings)
         setup = build_setup(inputs, chosen, settings)
-        recipe, mirror = setup.recipe, may_mirror(inputs.probe) if settings.mirror is None else settings.mirror
-        attacking = 0.0
-
-        def losses(pixels: Tensor, targets: Tensor, done: Tensor) -> Losses:
-            nonlocal attacking
-            if isinstance(setup.attacked_model, Tuned) and setup.attacked_model is not setup.model:
-                setup.attacked_model.follow(setup.model)
-            batch = TrainingBatch(setup, shift_and_mirror(pixels, mirror, SHIFT), targets, done)
-            terms, attacking = chosen.loss(batch, recipe.weights), batch.attack_seconds
-            return terms
-
-        trainer = Trainer(replace(inputs, data=data), setup.model, validation, settings, workdir, progress)
-        log = trainer.fit(losses, recipe.schedule, built_in and not setup.explainer.foreign, lambda: attacking)
+        mirror = may_mirror(inputs.probe) if settings.mirror is None else settings.mirror
+        keyed = settings.model_copy(update={"unlabelled": None})  # these count by their pixels, with the other images
+        trainer = Trainer(inputs, setup.model, checked_on, keyed, workdir, progress)
+        training = StagedTraining(setup, trainer, mirror, built_in and not setup.explainer.foreign)
+        eps, budget = setup.attacker.eps, None
+        if searching:
+            budget = Budget(
+                drop=USUAL_ACCURACY_DROP if settings.max_accuracy_drop is None else settings.max_accuracy_drop,
+                images=len(checked_on),
+                original_accuracy=accuracy(inputs.model, checked_on, inputs.model.device),
+                from_training_data=validation is None,
+            )
+        trained_eps = (
+            training.train_within(budget.original_accuracy, budget.drop) if budget else training.train_for(eps)
+        )
         result = trainer.model()
-    used = settings.model_dump(include={"recipe", "eps", "step_size", "gamma", "seed"}) | asdict(recipe.schedule)
-    used |= {"defense": chosen.name, "goal": setup.goal.name if chosen.takes_goal else None, "mirror": mirror}
+        eps = held_eps(result, checked_on, trained_eps, seed) if searching else eps
+    recipe = setup.recipe
+    used = settings.model_dump(include={"recipe", "step_size", "gamma", "seed"}) | asdict(recipe.schedule)
+    used |= {"defense": chosen.name, "eps": eps, "goal": setup.goal.name if chosen.takes_goal else None}
     used |= {"explainer": setup.explainer.name, "target": setup.attacker.target.name, "softplus": recipe.softplus}
-    used |= {"attack_steps": recipe.attack_steps, "lambdas": asdict(recipe.weights)}
-    run = machine_facts(result.device) | {"seconds": time.perf_counter() - started, "time_spent": log.seconds}
-    results = {"settings": inputs.describe() | used, "limits": chosen.limits, "epochs": log.epochs, "run": run}
-    return Trained(result, Record(TrainResults.model_validate(results | {"kind": "fine-tune"})))
+    used |= {"attack_steps": recipe.attack_steps, "lambdas": asdict(recipe.weights), "mirror": mirror}
+    used |= {"batch_norm": "adapts" if recipe.adapts_batch_norm else "frozen", "images_per_epoch": len(inputs.data)}
+    run = machine_facts(result.device) | {"seconds": time.perf_counter() - started, "time_spent": training.log.seconds}
+    results = {"kind": "fine-tune", "settings": given.describe() | used, "limits": chosen.limits, "run": run}
+    results |= {"epochs": training.log.epochs, "stages": training.stages, "budget": budget, "trained_eps": trained_eps}
+    return Trained(result, Record(FineTuneResults.model_validate(results)))
+
+
+def searches_eps(settings: HardenSettings) -> bool:
+    return settings.eps is None and get_defense(settings.defense).distils
 
 
 def build_setup(inputs: Inputs, defense: Defense, settings: HardenSettings) -> Setup:
     model, probe, explainer = inputs.model, inputs.probe, get_explainer(settings.explainer)
     if defense.uses_maps and not is_differentiable(explainer, model, probe):
-        raise InputError(f"{defense.name} needs a differentiable explainer, and {explainer.name} is not. Try trades.")
+        raise InputError(f"{defense.name} needs a differentiable explainer, and {explainer.name} is not. Try anchor.")
     target = make_target("square" if settings.target is None else settings.target, (probe.shape[2], probe.shape[3]))
-    attacker = Attacker(settings.eps, replace(target, map=target.map.to(model.device)))
-    recipe = _recipe(defense, settings, inputs)
-    recipe = replace(
-        recipe,
-        schedule=recipe.schedule.overridden(settings.epochs, settings.lr, settings.batch_size),
-        weights=replace(recipe.weights, **(settings.lambdas or {})),
-        attack_steps=settings.attack_steps or recipe.attack_steps,
-    )
-    if explainer.foreign:  # it may rely on the module's layers being as they were
+    attacker = Attacker(settings.eps or USUAL_EPS, replace(target, map=target.map.to(model.device)))
+    recipe = choose_recipe(defense, settings, inputs)
+    if explainer.foreign and not defense.distils:  # it may rely on the module's layers being as they were
         learner = model.clone().thawed()
         return Setup(defense, recipe, learner, learner, model, explainer, attacker, settings)
     learner = trainable_copy(model, probe, closed_form=True)
+    if defense.distils and learner.has_layer(probe):
+        _freeze_head(learner, probe)
     original, follower = frozen_copy(model, probe), following_copy(model, probe) or learner
     return Setup(defense, recipe, learner, follower, original, explainer, attacker, settings)
 
 
-def _recipe(defense: Defense, settings: HardenSettings, inputs: Inputs) -> Recipe:
-    if settings.recipe == "paper":
-        if defense.paper is None:
-            raise InputError(f"{defense.name} is not from the paper, so it has no `paper` recipe. Leave out --recipe.")
-        return defense.paper(settings.goal or DEFAULT_GOAL)
-    usual, count = defense.default.schedule, len(inputs.data)
-    batch = min(usual.batch_size, max(SMALLEST_BATCH, int(count * (settings.epochs or usual.epochs) / FEWEST_STEPS)))
-    schedule = within_memory(replace(usual, batch_size=batch), inputs).stretched(count, FEWEST_STEPS, MOST_EPOCHS)
-    size = sum(weight.numel() for weight in inputs.model.parameters())
-    rate = usual.lr * math.sqrt(batch / usual.batch_size * min(1, TUNED_FOR_PARAMETERS / max(size, 1)))
-    return replace(defense.default, schedule=replace(schedule, lr=rate))
+def _refuse_unused(settings: HardenSettings, defense: Defense, built_in: bool) -> None:
+    for name in ("goal", "gamma"):
+        if built_in and not defense.takes_goal and getattr(settings, name) is not None:
+            raise InputError(f"{defense.name} trains against no goal. Leave out --{name}, or choose an x- defense.")
+    if settings.max_accuracy_drop is not None and not searches_eps(settings):
+        raise InputError("--max-accuracy-drop is for `anchor` without --eps, which then finds its own. Leave one out.")
+    for name in settings.lambdas or ():
+        choose(f"loss weight of {defense.name}", name, dict.fromkeys(defense.used_weights))
+
+
+def _training_and_validation(given: Inputs, validation: Any, settings: HardenSettings) -> tuple[Inputs, ImageSet]:
+    if len(given.data) < 3:
+        raise InputError("Hardening needs at least three images, and hundreds to work well.")
+    model, data = given.model, with_labels(given.data, given.model)
+    if validation is not None:
+        validation = with_labels(prepare(model, validation).data, model)
+    else:
+        count = min(MOST_BUDGET_IMAGES, len(data) // 6) if searches_eps(settings) else min(500, len(data) // 50)
+        validation, data = data.split(max(1, count), settings.seed)
+    if settings.unlabelled is not None:
+        further = prepare(model, settings.unlabelled, split="train", labelled=False)
+        if further.probe.shape[1:] != given.probe.shape[1:]:
+            shapes = (tuple(each.probe.shape[1:]) for each in (further, given))
+            raise InputError("The unlabelled images are {} and the others {} (C×H×W). Set --size.".format(*shapes))
+        data = _joined(data, with_labels(further.data, model))
+    return replace(given, data=data), validation
+
+
+def _joined(own: ImageSet, further: ImageSet) -> ImageSet:
+    """The task's own images are repeated, so that many others do not drown them."""
+    assert own.labels is not None and further.labels is not None
+    rows = torch.arange(len(own)).repeat(max(1, round(len(further) / len(own))))
+
+    def fetch(positions: list[int], _: object) -> Tensor:
+        places = [(own, int(rows[at])) if at < len(rows) else (further, at - len(rows)) for at in positions]
+        return torch.cat([source.read(slice(row, row + 1)) for source, row in places])
+
+    labels = torch.cat([own.labels[rows], further.labels])
+    return ImageSet(fetch, torch.arange(len(labels)), labels, own.classes, steady=own.steady and further.steady)
+
+
+def _freeze_head(learner: Classifier, probe: Tensor) -> None:
+    """All that follows the explained layer, unless the user has left nothing else to train."""
+    weights = [weight for weight in learner.parameters() if weight.requires_grad]
+    activations = learner.layer_pass(probe, differentiable=True).activations
+    slopes = torch.autograd.grad(activations.sum(), weights, allow_unused=True) if activations.requires_grad else ()
+    if any(slope is not None for slope in slopes):
+        for weight, slope in zip(weights, slopes):
+            weight.requires_grad_(slope is not None)

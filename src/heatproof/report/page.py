@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from heatproof.attacks.goals import GOALS
 from heatproof.errors import InputError
-from heatproof.report import charts, pictures, study, tables
+from heatproof.report import charts, hardening, pictures, study, tables
 from heatproof.results.record import Record
 
 
@@ -35,4 +35,5 @@ def _template(name: str) -> Any:
         lstrip_blocks=True,
     )
     environment.globals |= {"charts": charts, "png": pictures, "tables": tables, "study": study, "GOALS": GOALS}
+    environment.globals["stages"] = hardening
     return environment.get_template(f"{name}.html")

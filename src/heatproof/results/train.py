@@ -8,5 +8,3 @@ class TrainResults(Results):
     epochs: list[dict[str, float | None]]
     """Each epoch's mean loss terms and validation accuracy."""
     validation: Part = Part()
-    limits: str = ""
-    """What the defense does not protect, if there was one."""

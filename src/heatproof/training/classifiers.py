@@ -1,10 +1,11 @@
 """What `train` and `harden` share: the training loop around a user's classifier and images."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -18,10 +19,13 @@ from heatproof.models.saving import save
 from heatproof.results.record import R, Record
 from heatproof.runtime.devices import send
 from heatproof.runtime.progress import Progress
-from heatproof.settings.train import TrainSettings
+from heatproof.settings.train import FitSettings
 from heatproof.training.evaluate import accuracy
 from heatproof.training.fit import Checkpoint, Diverged, Log, Losses, fit
 from heatproof.training.schedule import Schedule
+
+STAGE_SEEDS = 1_000_003
+SCARCE_IMAGES, LARGEST_BATCH, BATCH_NORM_BATCH = 6400, 128, 64
 
 
 @dataclass(frozen=True)
@@ -37,20 +41,19 @@ class Trainer:
     inputs: Inputs
     learner: Classifier
     validation: ImageSet
-    settings: TrainSettings
+    settings: FitSettings
     workdir: str | os.PathLike | None
     progress: Progress
+    stage: int = 0
+    """Each stage of a run has a checkpoint and a seed of its own."""
 
-    def fit(
-        self,
-        losses: Callable[..., Losses],
-        schedule: Schedule,
-        repeatable: bool = True,
-        attack_seconds: Callable[[], float] = float,
-    ) -> Log:
-        learner, data = self.learner, self.inputs.data
-        parts = self.settings.key(), self.inputs.model.fingerprint(), self.workdir and data.fingerprint(), schedule
-        checkpoint = Checkpoint(Path(self.workdir, "checkpoint.pt"), repr(parts)) if self.workdir else None
+    def fit(self, losses: Callable[..., Losses], schedule: Schedule, **options: Any) -> Log:
+        """`options` go to `fit`."""
+        learner, data, checkpoint = self.learner, self.inputs.data, None
+        if self.workdir:
+            images = data.fingerprint(), self.validation.fingerprint()
+            key = repr((self.settings.key(), self.inputs.model.fingerprint(), images, schedule))
+            checkpoint = Checkpoint(Path(self.workdir, f"checkpoint{self.stage or ''}.pt"), key)
         try:
             return fit(
                 learner.module,
@@ -58,12 +61,11 @@ class Trainer:
                 losses,
                 schedule,
                 fetch=_fetcher(data, learner.device),
-                repeatable=repeatable,
-                seed=self.settings.seed,
+                seed=self.settings.seed + STAGE_SEEDS * self.stage,
                 validate=lambda: accuracy(learner, self.validation, learner.device),
                 checkpoint=checkpoint,
-                attack_seconds=attack_seconds,
                 progress=self.progress,
+                **options,
             )
         except torch.OutOfMemoryError as error:
             raise InputError(f"Batches of {schedule.batch_size} do not fit the GPU. Lower --batch-size.") from error
@@ -71,7 +73,8 @@ class Trainer:
             if not checkpoint:
                 raise
             save(self.model(), kept := checkpoint.path.with_name("last-good.safetensors"))
-            checkpoint.path.unlink(missing_ok=True)  # resuming would only diverge again
+            for path in kept.parent.glob("checkpoint*.pt"):  # resuming would only diverge again
+                path.unlink()
             raise Diverged(f"{error} The last good weights are in {kept}.") from error
 
     def model(self) -> Classifier:
@@ -91,6 +94,22 @@ def _fetcher(data: ImageSet, device: torch.device) -> Callable[[Tensor], tuple[T
         return lambda rows: (data.read(rows), labels[rows])
     images = torch.cat([part for _, part in data.batches(1024, device)])
     return lambda rows: (images[send(rows, device)], labels[rows])
+
+
+def for_fine_tuning(schedule: Schedule, inputs: Inputs, batch_size: int | None) -> Schedule:
+    """More images get larger batches, and the rate follows the square root of the batch."""
+    wanted = min(LARGEST_BATCH, max(schedule.batch_size, len(inputs.data) // 100))
+    batch = batch_size or within_memory(replace(schedule, batch_size=wanted), inputs).batch_size
+    return replace(schedule, batch_size=batch, lr=schedule.lr * math.sqrt(min(batch, wanted) / schedule.batch_size))
+
+
+def is_scarce(data: ImageSet) -> bool:
+    return len(data) < SCARCE_IMAGES
+
+
+def keeps_batch_norm(schedule: Schedule, inputs: Inputs) -> bool:
+    """Few images or small batches would replace a trained network's statistics with worse ones."""
+    return is_scarce(inputs.data) or schedule.batch_size < BATCH_NORM_BATCH
 
 
 def within_memory(schedule: Schedule, inputs: Inputs) -> Schedule:

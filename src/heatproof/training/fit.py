@@ -24,10 +24,16 @@ Losses = dict[str, Tensor]
 CHECKPOINT_SECONDS = 30
 STEPS_BETWEEN_LOOKS = {False: 4, True: 100}
 """At the loss, the clock and the progress bar, by whether a look has to wait for a GPU."""
+COLLAPSE_CHECKS = (0.1, 0.2, 0.4, 0.7, 1)
+"""As shares of the run. Most collapses come early, while the rate and ε rise."""
 
 
 class Diverged(InputError):
     """The loss stopped being finite. The module is left with its last good weights."""
+
+
+class Collapsed(Exception):
+    """The model has lost most of what it knew."""
 
 
 @dataclass
@@ -78,6 +84,7 @@ def fit(
     repeatable: bool = True,
     seed: int = 0,
     validate: Callable[[], float] | None = None,
+    has_collapsed: Callable[[], bool] | None = None,
     checkpoint: Checkpoint | None = None,
     attack_seconds: Callable[[], float] = float,
     progress: Progress = silent,
@@ -93,7 +100,7 @@ def fit(
     step = _Step(module, losses, schedule, RecordedStep() if repeatable else None, attack_seconds)
     best = checkpoint.resume(module, step.optimisers, log) if checkpoint and checkpoint.path.exists() else None
     schedulers = [schedule.scheduler(optimiser, log.step, steps) for optimiser in step.optimisers]
-    good, saved_at = _snapshot(module), time.perf_counter()
+    good, saved_at = snapshot(module), time.perf_counter()
     batches: tuple[Tensor, ...] = ()
     with own_stream(device):
         while log.step < steps:
@@ -106,13 +113,16 @@ def fit(
                 module.load_state_dict(good)
                 raise Diverged(f"Training diverged in epoch {epoch + 1}. Lower the rate (--lr).")
             trained = time.perf_counter()
+            due = any(log.step - len(stretch) < share * steps <= log.step for share in COLLAPSE_CHECKS)
+            if due and has_collapsed and has_collapsed():
+                raise Collapsed
             epoch_over = log.step % per_epoch == 0 or log.step == steps
             if epoch_over and _close_epoch(log, position + len(stretch), validate) and schedule.keep_best:
-                best = _snapshot(module)
+                best = snapshot(module)
             if (epoch_over or trained - saved_at > CHECKPOINT_SECONDS) and _is_finite(module):
-                good, saved_at = _snapshot(module), trained
+                good, saved_at = snapshot(module), trained
                 if checkpoint:
-                    checkpoint.save(good, step.optimisers, log, best)
+                    checkpoint.save(good, step.optimisers if log.step < steps else [], log, best)
             log.seconds["other"] += time.perf_counter() - trained
     module.zero_grad()
     if not _is_finite(module):
@@ -184,7 +194,7 @@ def _close_epoch(log: Log, steps: int, validate: Callable[[], float] | None) -> 
     return all(entry["validation_accuracy"] >= past.get("validation_accuracy", 0) for past in log.epochs)
 
 
-def _snapshot(module: nn.Module) -> dict[str, Tensor]:
+def snapshot(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in module.state_dict().items()}
 
 

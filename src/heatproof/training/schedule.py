@@ -9,16 +9,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
+USUAL_FAN_IN, ADAM_SHARE = 512, 0.25
+"""For relative rates. Adam's steps line up with a layer's inputs more than Muon's, so they must be smaller."""
+
 
 @dataclass(frozen=True)
 class Schedule:
     epochs: float
     lr: float
     batch_size: int = 128
-    optimiser: Literal["sgd", "adam", "muon"] = "adam"
+    optimiser: Literal["sgd", "adam", "muon", "relative"] = "adam"
+    """Under `relative`, the rate is a share of each tensor's own size, so that one rate suits any trained network."""
     weight_decay: float = 0.01
     drops: tuple[float, ...] | None = None
     """Fractions of the run at which the rate falls tenfold. None warms it up, then lets it fall to zero."""
+    plateau: float = 0.1
+    """The share of the run after which a warmed-up rate starts to fall."""
     clip: float = math.inf
     keep_best: bool = False
     """End with the best epoch by validation, not the last."""
@@ -44,6 +50,17 @@ class Schedule:
 
         if self.optimiser == "sgd":
             return [torch.optim.SGD(group(weights, self.lr), momentum=0.9, **options)]
+        if self.optimiser == "relative":
+            narrow = [w.ndim == 4 and len(w) <= FilterMuon.MOST_FILTERS and bool(w.any()) for w in weights]
+            groups: dict[bool, Any] = {True: [], False: []}
+            for weight, by_muon in zip(weights, narrow):
+                # A wide layer adds up the changes of more inputs.
+                rate = self.lr * math.sqrt(USUAL_FAN_IN / max(USUAL_FAN_IN, weight[0].numel() if weight.ndim else 1))
+                size = max(weight.detach().square().mean().sqrt().item(), 1e-3)
+                groups[by_muon] += group([weight], rate if by_muon else rate * size * ADAM_SHARE)
+            muon: list[torch.optim.Optimizer] = [FilterMuon(groups[True], {})] if groups[True] else []
+            rest = groups[False] or group([], 0)
+            return [torch.optim.AdamW(rest, betas=(0.8, 0.99), capturable=on_gpu, **options), *muon]
         filters = [w for w in weights if self.optimiser == "muon" and w.ndim == 4 and w[0, 0].numel() > 1]
         others = [w for w in weights if all(w is not each for each in filters)]
         adam = torch.optim.AdamW(group(others, self.lr), capturable=on_gpu, **options)
@@ -54,7 +71,7 @@ class Schedule:
 
         def factor(step: int) -> float:
             if self.drops is None:
-                return min((step + 1) / (0.1 * steps), (1 - step / steps) / 0.9, 1)
+                return min((step + 1) / (0.1 * steps), (1 - step / steps) / (1 - self.plateau), 1)
             return 0.1 ** sum(step / steps >= drop for drop in self.drops)
 
         return LambdaLR(optimiser, lambda step: factor(first + step))
@@ -64,19 +81,21 @@ class FilterMuon(torch.optim.Optimizer):
     """Muon (Jordan et al. 2024) for convolutions ahead of BatchNorm. PyTorch's own takes only matrices."""
 
     RATE_RATIO, MOMENTUM = 25, 0.8
+    MOST_FILTERS = 256
+    """For a wider layer, a step would cost more than a small batch's passes."""
     NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        by_shape = defaultdict(list)
-        for weight in group["params"]:
-            if weight.grad is not None:
-                by_shape[weight.shape].append(weight)
-                if not self.state[weight]:
-                    self.state[weight]["velocity"] = torch.zeros_like(weight)
-        for weights in by_shape.values():
-            self._step_together(weights, group["lr"])
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    by_shape[weight.shape].append(weight)
+                    if not self.state[weight]:
+                        self.state[weight]["velocity"] = torch.zeros_like(weight)
+            for weights in by_shape.values():
+                self._step_together(weights, group["lr"])
 
     def _step_together(self, weights: list[Any], rate: float | Tensor) -> None:
         a, b, c = self.NEWTON_SCHULZ

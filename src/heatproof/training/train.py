@@ -27,9 +27,10 @@ from heatproof.settings.subject import LoadSettings
 from heatproof.settings.train import TrainSettings
 from heatproof.speedups.copies import trainable_copy
 from heatproof.training.augment import SHIFT, may_mirror, shift_and_mirror
-from heatproof.training.classifiers import Trained, Trainer, within_memory
+from heatproof.training.classifiers import Trained, Trainer, for_fine_tuning, keeps_batch_norm, within_memory
 from heatproof.training.evaluate import accuracy
 from heatproof.training.fit import Losses
+from heatproof.training.pretrained import fit_head
 from heatproof.training.schedule import Schedule
 
 SCHEDULES = {
@@ -37,6 +38,14 @@ SCHEDULES = {
     "paper": (Schedule(200, 0.1, 128, "sgd", 1e-4, drops=(0.5, 0.75), keep_best=True), 0.2),
 }
 """A schedule, and the share of the images held out for validation. `paper` is appendix C.1."""
+FINE_TUNING = Schedule(epochs=4, lr=0.002, batch_size=16, optimiser="relative", weight_decay=0, clip=1.0)
+UNFITTED_HEAD_RATE = 3e-4
+"""For a pretrained network whose head is not one linear layer, and so must be learnt along with the rest."""
+STARTS = {
+    "fresh": "It started from fresh weights.",
+    "pretrained": "It started from pretrained weights, with a new head.",
+    "given": "It went on from the model's own weights.",
+}
 
 
 def train(model: Model, images: Any, labels: Any = None, **options: Any) -> Classifier:
@@ -61,43 +70,67 @@ def run_training(
         data = open_data(images, labels, "train").sample(settings.limit, seed)
         if data.labels is None or len(data) < 3:
             raise InputError("Training needs at least three labelled images: class folders, a CSV list, or labels.")
-        inputs = prepare(_starting_point(model, data, **overrides), data, device=settings.device)
-        validation, data = inputs.data.split(max(1, round(len(data) * held_out)), seed)
-        learner = trainable_copy(inputs.model, inputs.probe, closed_form=False)
-        schedule = within_memory(schedule, inputs).overridden(settings.epochs, settings.lr, settings.batch_size)
+        start = _start(model, settings)
+        given = prepare(_starting_model(model, start, data, **overrides), data, device=settings.device)
+        validation, data = given.data.split(max(1, round(len(data) * held_out)), seed)
+        inputs, learner = replace(given, data=data), trainable_copy(given.model, given.probe, closed_form=False)
+        schedule = within_memory(schedule, inputs)
+        if start == "pretrained":
+            progress("fitting the new head", 0)
+            headed = given.model.clone()
+            if fit_head(headed, data, seed):
+                learner.module.load_state_dict(headed.module.state_dict())
+                schedule = for_fine_tuning(FINE_TUNING, inputs, settings.batch_size)
+            else:
+                schedule = replace(schedule, lr=UNFITTED_HEAD_RATE, batch_size=min(schedule.batch_size, 32))
+        schedule = schedule.overridden(settings.epochs, settings.lr, settings.batch_size)
+        adapting = start != "pretrained" or not keeps_batch_norm(schedule, inputs)
         mirror = may_mirror(inputs.probe) if settings.mirror is None else settings.mirror
 
         def losses(pixels: Tensor, targets: Tensor, _: Tensor) -> Losses:
-            with learner.learning():
+            with learner.learning(adapting):
                 return {"cross_entropy": F.cross_entropy(learner(shift_and_mirror(pixels, mirror, SHIFT)), targets)}
 
-        trainer = Trainer(replace(inputs, data=data), learner, validation, settings, workdir, progress)
+        trainer = Trainer(inputs, learner, validation, settings, workdir, progress)
         log, result = trainer.fit(losses, schedule), trainer.model()
         score = accuracy(result, validation, result.device)
-    verdict = {"headline": f"The model reaches {score:.1%} on {len(validation):,} images held out from its training."}
-    used = inputs.describe() | {"recipe": settings.recipe, "seed": seed, "mirror": mirror} | asdict(schedule)
+    headline = f"The model reaches {score:.1%} on {len(validation):,} images held out from its training."
+    verdict = {"headline": headline, "happened": STARTS[start]}
+    used = (
+        given.describe()
+        | {"start": start, "recipe": settings.recipe, "seed": seed, "mirror": mirror}
+        | asdict(schedule)
+    )
     results = {"kind": "train", "settings": used, "validation": {"accuracy": score}, "verdict": verdict}
     run = machine_facts(result.device) | {"seconds": time.perf_counter() - started, "time_spent": log.seconds}
     return Trained(result, Record(TrainResults.model_validate(results | {"epochs": log.epochs, "run": run})))
 
 
-def _starting_point(model: Model, data: ImageSet, **overrides: Any) -> Model:
-    """An architecture's name gives fresh weights, shaped and normalised for this data."""
-    if isinstance(model, nn.Module) or os.fspath(model).endswith(CHECKPOINT_SUFFIXES) or model == "example":
+def _start(model: Model, settings: TrainSettings) -> str:
+    """One of `STARTS`. The paper's recipe is one for fresh weights: its rate would wipe out any others."""
+    name = "" if isinstance(model, nn.Module) or os.fspath(model).endswith(CHECKPOINT_SUFFIXES) else os.fspath(model)
+    if name.partition(":")[0] in HUBS:
+        return "fresh" if settings.from_scratch or settings.recipe == "paper" else "pretrained"
+    if settings.from_scratch and not is_built_in(name):
+        raise InputError("--from-scratch needs an architecture's name, as resnet20 or timm:NAME, and no --weights.")
+    return "fresh" if is_built_in(name) else "given"
+
+
+def _starting_model(model: Model, start: str, data: ImageSet, **overrides: Any) -> Model:
+    """An architecture's name gives a model that is shaped for this data."""
+    if start == "given" or isinstance(model, nn.Module):
         return load(model, **overrides)
     name = os.fspath(model)
     assert data.labels is not None
-    if not is_built_in(name) and name.partition(":")[0] not in HUBS:
-        return adjusted(build({"name": name}, pretrained=False), **overrides)
     size = overrides.get("size") or data.preprocessing.size
     sample = replace(data, preprocessing=replace(data.preprocessing, size=size)).sample(512, 0)
     channels, height, width = first_images(sample).shape[1:]
     count = len(overrides.get("classes") or data.classes or range(int(data.labels.max()) + 1))
-    fresh = build({"name": name, "classes": max(2, count), "channels": channels}, pretrained=False)
-    fresh.classes = data.classes
+    built = build({"name": name, "classes": max(2, count), "channels": channels}, pretrained=start == "pretrained")
+    built.classes = data.classes
     if is_built_in(name):
         moments = torch.cat([torch.stack([x.mean((2, 3)), x.square().mean((2, 3))], 1) for _, x in sample.batches(16)])
         mean, square = moments.mean(0)
         std = (square - mean**2).clamp_min(1e-4).sqrt()
-        fresh = adjusted(fresh, mean=mean, std=std, preprocessing=Preprocessing((height, width), channels=channels))
-    return adjusted(fresh, **overrides)
+        built = adjusted(built, mean=mean, std=std, preprocessing=Preprocessing((height, width), channels=channels))
+    return adjusted(built, **overrides)
