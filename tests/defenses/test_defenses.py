@@ -1,6 +1,7 @@
 """Each loss against a value worked out in NumPy from the logits and maps of a tiny batch."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from heatproof.metrics.maps import mse
 from heatproof.settings.harden import HardenSettings
 
 WEIGHTS = LossWeights(prediction=2, fidelity=3, stability=5)
-MAP_TERMS = {"fidelity", "stability", "collapse", "length", "direction"}
+MAP_TERMS = {"fidelity", "stability", "activations", "evidence", "length", "direction"}
 
 
 def make_batch(name, explainer="gradcam", goal="dual-targeted", **options):
@@ -38,6 +39,12 @@ def make_batch(name, explainer="gradcam", goal="dual-targeted", **options):
         HardenSettings(goal=goal, **options),
     )
     return TrainingBatch(setup, images, labels)
+
+
+def layer_and_evidence(model, images):
+    activations = model.module[:4]((images - 0.5) / 0.25).detach().numpy()
+    rows = model.module[-1].weight.detach().numpy()
+    return activations, np.einsum("kc,nchw->nkhw", rows - rows.mean(0), activations)
 
 
 def expected_loss(name, batch):
@@ -63,14 +70,14 @@ def expected_loss(name, batch):
         g, h = (torch.autograd.grad(model.module(x)[rows, y].sum(), x)[0].flatten(1).numpy() for x in standardised)
         cosine = (g * h).sum(1) / np.linalg.norm(g, axis=1) / np.linalg.norm(h, axis=1)
         return (ce_clean + 3 * ((g - h) ** 2).sum(1) + 5 * (1 - cosine) / 2).mean()
-    classes = batch._attack[1].split(4) if name == "anchor" else (None, None)
-    h, h_attacked = (hp.explain(model, x, classes=c).numpy() for x, c in zip((clean, attacked), classes))
-    h_original = hp.explain(original, clean).numpy()
-    if name == "anchor":  # it attacks only the first image of four
-        distillation = 2 * kl(probabilities(original, clean, 2), probabilities(model, clean, 2))
-        collapse = max(0, 0.78 - h.var(0).mean() / h_original.var(0).mean())
-        per_image = 2 * ce_clean + distillation + 3 * distance(h, h_original)
-        return per_image.mean() + 5 * distance(h[:1], h_attacked).item() + collapse
+    if name == "anchor":
+        (now, evidence), (then, wanted) = layer_and_evidence(model, attacked), layer_and_evidence(original, clean)
+        strength = (wanted**2).mean((1, 2, 3))
+        drift = ((evidence - wanted) ** 2).mean((1, 2, 3)) / (strength / 2 + strength.mean() / 2)
+        activations = ((now - then) ** 2).mean() / then.var(ddof=1)
+        return 2 * kl(probabilities(original, clean), q).mean() + 3 * activations + 5 * drift.mean()
+    h, h_attacked = (hp.explain(model.centred(), x).numpy() for x in (clean, attacked))
+    h_original = hp.explain(original.centred(), clean).numpy()
     ce_attacked = -np.log(q[rows, y])
     trades = ce_clean + 2 * kl(p, q)
     mart = ce_attacked - np.log(1.0001 - np.where(np.eye(3)[y], 0, q).max(1)) + 2 * kl(p, q) * (1 - p[rows, y])
@@ -101,8 +108,32 @@ def test_map_terms_send_gradient_to_the_weights(name, explainer):
     terms = {key: term for key, term in DEFENSES[name].loss(batch, WEIGHTS).items() if key in MAP_TERMS and term > 0}
     assert terms
     for term in terms.values():
-        weights = [batch.setup.model.module[index].weight for index in (0, -1)]
+        weights = [batch.setup.model.module[index].weight for index in (0, 2 if name == "anchor" else -1)]
         assert all(gradient.abs().sum() > 0 for gradient in torch.autograd.grad(term, weights, retain_graph=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"), [("anchor", "auto"), *product(["x-pgd-at", "x-trades", "x-mart", "rar"], ["auto", "paper"])]
+)
+def test_only_the_published_losses_see_what_all_classes_share(name, recipe):
+    def loss(paint):
+        torch.manual_seed(0)
+        batch = make_batch(name)
+        if recipe == "paper":
+            batch = replace(batch, setup=replace(batch.setup, recipe=DEFENSES[name].paper("po")))
+        batch.attacked_images = batch.ball.around(torch.randn_like(batch.images).sign())
+        batch.setup.model.module[-1].weight.data += paint * torch.randn(8)
+        return sum(DEFENSES[name].loss(batch, WEIGHTS).values()).item()
+
+    assert (loss(3) == pytest.approx(loss(0), rel=1e-4)) == (recipe == "auto")
+
+
+def test_anchor_reads_no_labels():
+    def loss(labels):
+        torch.manual_seed(0)
+        return DEFENSES["anchor"].loss(replace(make_batch("anchor"), labels=labels), WEIGHTS)
+
+    assert loss(None) == loss(torch.zeros(4).long())
 
 
 def attacked_for(goal, **options):

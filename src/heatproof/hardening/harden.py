@@ -32,7 +32,7 @@ from heatproof.training.augment import may_mirror
 from heatproof.training.classifiers import Trained, Trainer
 from heatproof.training.evaluate import accuracy, with_labels
 
-MOST_BUDGET_IMAGES = 2000
+MOST_BUDGET_IMAGES = 1000
 
 
 def harden(
@@ -70,8 +70,10 @@ def fine_tune(
         setup = build_setup(inputs, chosen, settings)
         mirror = may_mirror(inputs.probe) if settings.mirror is None else settings.mirror
         keyed = settings.model_copy(update={"unlabelled": None})  # these count by their pixels, with the other images
-        trainer = Trainer(inputs, setup.model, checked_on, keyed, workdir, progress)
-        training = StagedTraining(setup, trainer, mirror, built_in and not setup.explainer.foreign)
+        trainer = Trainer(
+            inputs, setup.model, checked_on.sample(max(1, len(inputs.data) // 4), seed), keyed, workdir, progress
+        )
+        training = StagedTraining(setup, trainer, checked_on, mirror, built_in and not setup.explainer.foreign)
         eps, budget = setup.attacker.eps, None
         if searching:
             budget = Budget(
@@ -111,10 +113,11 @@ def build_setup(inputs: Inputs, defense: Defense, settings: HardenSettings) -> S
     if explainer.foreign and not defense.distils:  # it may rely on the module's layers being as they were
         learner = model.clone().thawed()
         return Setup(defense, recipe, learner, learner, model, explainer, attacker, settings)
-    learner = trainable_copy(model, probe, closed_form=True)
+    order = 1 if explainer.uses_layer or defense.distils else 2
+    learner = trainable_copy(model, probe, closed_form=True, order=order)
     if defense.distils and learner.has_layer(probe):
         _freeze_head(learner, probe)
-    original, follower = frozen_copy(model, probe), following_copy(model, probe) or learner
+    original, follower = frozen_copy(model, probe, order=order), following_copy(model, probe, order) or learner
     return Setup(defense, recipe, learner, follower, original, explainer, attacker, settings)
 
 

@@ -1,5 +1,6 @@
 """Hardening in stages: going back after a collapse, and finding the ε that an accuracy budget allows."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -21,7 +22,7 @@ STAGE_SHARE = 1 / (len(LADDER) + 2)
 """Of the whole run. The closing stage gets what the climb leaves."""
 SPENT_SHARE = 0.8
 """Of the budget. A model chosen for its accuracy on some images does a little worse on others."""
-HELD_SHARE, HELD_IMAGES, HELD_STEPS = 0.8, 500, 8
+HELD_SHARE, HELD_IMAGES, HELD_STEPS = 0.8, 300, 8
 """A model is held to an ε if a short attack leaves this share of its accuracy."""
 RETREATS = ((1, 1), (1 / 3, 1), (1 / 3, 1 / 2), (1 / 9, 1 / 4))
 """The shares of the rate and of ε that are tried in turn while training collapses."""
@@ -35,6 +36,8 @@ ONE_STEP_EPS = 3 / 255
 class StagedTraining:
     setup: Setup
     trainer: Trainer
+    validation: ImageSet
+    """For the end of a stage. The trainer has a few of them, for the curve by epoch."""
     mirror: bool
     repeatable: bool
     stages: list[Stage] = field(default_factory=list)
@@ -92,6 +95,7 @@ class StagedTraining:
         setup = replace(setup, recipe=recipe, attacker=replace(setup.attacker, eps=eps))
         trainer = replace(
             self.trainer,
+            settings=self.trainer.settings.model_copy(update={"eps": eps}),
             stage=len(self.stages),
             progress=lambda task, done: self.trainer.progress(
                 f"ε {255 * eps:.3g}/255, {task}", self._done + share * done
@@ -112,7 +116,7 @@ class StagedTraining:
             return None
         self.log.epochs += log.epochs
         self.log.seconds = {name: spent + log.seconds[name] for name, spent in self.log.seconds.items()}
-        score = log.epochs[-1]["validation_accuracy"]
+        score = self._accuracy()
         stage.accuracy, stage.outcome = score, _outcome(score, floor)
         return score
 
@@ -131,18 +135,19 @@ class StagedTraining:
         return self._lead > COLLAPSED_SHARE and kappa(model, self._watched, model.device) < COLLAPSED_SHARE * self._lead
 
     def _accuracy(self) -> float:
-        return accuracy(self.setup.model, self.trainer.validation, self.setup.model.device)
+        return accuracy(self.setup.model, self.validation, self.setup.model.device)
 
 
 def held_eps(model: Classifier, validation: ImageSet, trained: float, seed: int) -> float:
     """The largest ε, up to the one trained for, to which the model is held; or else the least that 8 bits allow."""
     data = validation.sample(HELD_IMAGES, seed)
-    for levels in range(round(trained * 255 + 1e-6), 1, -1):
+
+    def gives_way(levels: int) -> bool:
         found = attack(model, data, goal="po", eps=levels / 255, steps=HELD_STEPS, seed=seed)
-        clean, robust = ((each == data.labels).sum() for each in (found.clean_predictions, found.predictions))
-        if robust >= HELD_SHARE * clean:
-            return levels / 255
-    return LADDER[0]
+        clean, robust = (int((each == data.labels).sum()) for each in (found.clean_predictions, found.predictions))
+        return robust < HELD_SHARE * clean
+
+    return (1 + bisect_left(range(2, round(trained * 255 + 1e-6) + 1), True, key=gives_way)) / 255
 
 
 def _outcome(score: float, floor: float) -> str:

@@ -73,7 +73,10 @@ def run_training(
         start = _start(model, settings)
         given = prepare(_starting_model(model, start, data, **overrides), data, device=settings.device)
         validation, data = given.data.split(max(1, round(len(data) * held_out)), seed)
-        inputs, learner = replace(given, data=data), trainable_copy(given.model, given.probe, closed_form=False)
+        inputs, learner = (
+            replace(given, data=data),
+            trainable_copy(given.model, given.probe, closed_form=False, order=1),
+        )
         schedule = within_memory(schedule, inputs)
         if start == "pretrained":
             progress("fitting the new head", 0)

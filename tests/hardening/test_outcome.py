@@ -1,0 +1,48 @@
+"""The headline of a hardening run follows from its figures."""
+
+from pathlib import Path
+
+import pytest
+
+import heatproof as hp
+from heatproof.hardening.outcome import outcome
+from heatproof.results.harden import Budget, HeldOut
+from heatproof.results.record import Answer, Figures, Verdict
+
+
+def verdict_of(robust, accuracy, tied=True, budget=None):
+    """For an original with 90% clean and 10% robust accuracy, and a hardened model whose maps resisted."""
+
+    def attacked(value):
+        return Figures(robust_accuracy=value, intervals={"robust_accuracy": (value - 0.05, value + 0.05)})
+
+    def audited(holds):
+        answers = {"tied": Answer(holds=holds, share=0, interval=None, sentence="")}
+        return Verdict(level="resisted", headline="The maps resisted.", answers=answers)
+
+    results = hp.open_run(Path(__file__).parents[1] / "format-1/harden").results
+    before, results.test = results.before, HeldOut(images=500, from_training_data=False)
+    before.clean, before.worst_case, before.verdict = Figures(accuracy=0.9), attacked(0.1), audited(True)
+    results.clean, results.worst_case, results.verdict = Figures(accuracy=accuracy), attacked(robust), audited(tied)
+    results.training.trained_eps = results.settings.eps = 2 / 255
+    results.training.budget = budget and Budget(drop=budget, images=9, original_accuracy=0.9, from_training_data=False)
+    return outcome(results)
+
+
+@pytest.mark.parametrize(
+    ("figures", "opening", "level"),
+    [
+        ((0.7, 0.87, True, 0.05), "At ε = 2/255, the maps resisted.", "resisted"),
+        ((0.7, 0.83, True, 0.05), "Hardening cost 7.0 points of accuracy, over the budget of 5.", "inconclusive"),
+        ((0.7, 0.83, True, 0.1), "At ε", "resisted"),
+        ((0.7, 0.78), "Hardening cost 12.0 points of accuracy. At", "resisted"),
+        ((0.15, 0.9), "Hardening gained nothing that this audit can show. At", "resisted"),
+        ((0.15, 0.6), "Hardening gained nothing that this audit can show, and cost 30.0 points", "inconclusive"),
+        ((0.7, 0.9, False), "Hardening made the maps worse", "resisted"),
+    ],
+)
+def test_the_headline_opens_with_what_went_wrong(figures, opening, level):
+    verdict = verdict_of(*figures)
+    assert verdict.headline.startswith(opening)
+    assert verdict.level == level
+    assert ("went from 10% to" in verdict.happened) == (figures[0] == 0.7)
