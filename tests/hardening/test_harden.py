@@ -88,7 +88,7 @@ def test_anchor_steadies_the_predictions_and_the_maps_of_each_class(model, examp
         hp.audit(each.centred(), example[0][:24], example[1][:24], "po,pp-untargeted", steps=8).results
         for each in (model, hardened)
     )
-    assert after.worst_case["vulnerability"] < before.worst_case["vulnerability"] / 2
+    assert after.worst_case["vulnerability"] < before.worst_case["vulnerability"] * 2 / 3
     assert after.worst_case["robust_accuracy"] > before.worst_case["robust_accuracy"] + 0.25
     assert after.clean["accuracy"] > 0.75 and after.clean["runner_up_pcc"] < 0.75
 

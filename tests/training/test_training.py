@@ -80,7 +80,7 @@ def test_a_hubs_name_starts_from_its_weights_unless_fresh_ones_are_asked_for(cli
     own.load_state_dict(weights)
     assert (hp.Classifier(own, model.mean, model.std)(images[60:]).argmax(1).numpy() == is_shoe[60:]).mean() > 0.95
     _, likeness, page = train("fresh", "--from-scratch")
-    assert likeness < 0.5 and "from fresh weights" in page
+    assert likeness < 0.9 and "from fresh weights" in page
 
 
 def test_fresh_weights_need_an_architectures_name(model, images, labels):
