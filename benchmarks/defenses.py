@@ -4,6 +4,7 @@ python benchmarks/defenses.py runs/anchor anchor
 """
 
 import argparse
+import json
 from pathlib import Path
 
 from common import FOLDER, print_row, resnet20
@@ -15,27 +16,33 @@ from heatproof.training.evaluate import accuracy
 
 VALIDATION_IMAGES = 1500
 SEEN_TEST_IMAGES = 1000
-"""These had a say in `anchor`'s defaults, so they are left out."""
+"""These had a say in `anchor`'s defaults, and its budget is measured on them, so they are not audited."""
 
 
 def validation_and_training():
     return open_data(FOLDER / "cifar10-train.npz").split(VALIDATION_IMAGES, 7)
 
 
+def budget_and_test():
+    return open_data(FOLDER / "cifar10-test.npz").split(SEEN_TEST_IMAGES, 0)
+
+
 def harden(folder, defense, device, **options):
-    trained = fine_tune(resnet20(), validation_and_training()[1], None, defense, device=device, **options)
+    training, budget = validation_and_training()[1], budget_and_test()[0]
+    trained = fine_tune(resnet20(), training, None, defense, validation=budget, device=device, **options)
     hp.save(trained.model, folder / "model.safetensors")
     (folder / "training.json").write_text(trained.record.to_json())
 
 
 def judge(folder, device, images=2000, validate=False, **options):
-    test = open_data(FOLDER / "cifar10-test.npz").split(SEEN_TEST_IMAGES, 0)[1]
+    test, eps = budget_and_test()[1], json.loads((folder / "training.json").read_text())["settings"]["eps"]
     data, model = validation_and_training()[0] if validate else test, hp.load(folder / "model.safetensors").to(device)
-    record = hp.audit(model, data, limit=images, reference=resnet20(), **options)
+    record = hp.audit(model, data, limit=images, eps=eps, reference=resnet20(), **options)
     hp.write_run(record, folder / "-".join(map(str, ["audit", images, validate, *options.values()])), overwrite=True)
     clean, worst, controls = (record.to_dict()[part] for part in ("clean", "worst_case", "controls"))
     print_row(
         folder.name,
+        255 * eps,
         accuracy(model, data, model.device),
         clean["accuracy"],
         *(worst[name] for name in ("robust_accuracy", "fooling_rate", "vulnerability")),
@@ -50,6 +57,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("defense")
     parser.add_argument("--epochs", type=float, help="by default, the defense's own")
+    parser.add_argument("--eps", help="by default 8/255, or what anchor finds")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--images", type=int, default=2000)
     parser.add_argument("--validate", action="store_true", help="audit held-out training images, to choose settings")
@@ -57,10 +65,10 @@ def main():
     parser.add_argument("--recipe", default="auto", help="of the audit")
     parser.add_argument("--steps", type=int, help="of the audit")
     given = vars(parser.parse_args())
-    defense, epochs = given.pop("defense"), given.pop("epochs")
+    defense, epochs, eps = (given.pop(name) for name in ("defense", "epochs", "eps"))
     if not (given["folder"] / "model.safetensors").exists():
-        harden(given["folder"], defense, given["device"], epochs=epochs, workdir=given["folder"])
-    print_row("Model", "Clean, all", "Clean, audited", "Robust", "FR", "Vul", "Fid", "Spread kept", "Faithfulness")
+        harden(given["folder"], defense, given["device"], epochs=epochs, eps=eps, workdir=given["folder"])
+    print_row("Model", "ε", "Clean, all", "Clean, audited", "Robust", "FR", "Vul", "Fid", "Spread kept", "Faithfulness")
     judge(**given)
 
 

@@ -47,9 +47,8 @@ def plain_x_trades(images, labels):
 
 
 def heatproof_epoch(images, labels, defense, **options):
-    spent = fine_tune(resnet20().to(images.device), images, labels, defense, epochs=1, **options).record.results["run"][
-        "time_spent"
-    ]
+    trained = fine_tune(resnet20().to(images.device), images, labels, defense, eps=EPS, epochs=1, **options)
+    spent = trained.record.results.run.time_spent
     return sum(spent.values()) * EPOCH / (len(images) - len(images) // 50)
 
 
