@@ -1,6 +1,5 @@
 """Harden, then audit the model before and after on images that training never saw."""
 
-from dataclasses import replace
 from typing import Any
 
 from heatproof.auditing.audit import audit
@@ -14,7 +13,7 @@ from heatproof.metrics.intervals import wilson
 from heatproof.models.classifier import Classifier
 from heatproof.models.inputs import Model, prepare
 from heatproof.results.harden import Before, HardenResults, HeldOut
-from heatproof.results.record import Figures, Part
+from heatproof.results.record import Figures, Part, Record
 from heatproof.runtime.progress import Progress, silent
 from heatproof.runtime.state import isolated
 from heatproof.settings.harden import USUAL_EPS, ComparisonSettings, HardenSettings
@@ -67,7 +66,7 @@ def harden_and_audit(
         results.clean = _over_all(results.clean, tuned.model, test)
     results.verdict = outcome(results)
     pictures = after.pictures | {f"before.{name}": picture for name, picture in before.pictures.items()}
-    return Trained(tuned.model, replace(after, results=results, pictures=pictures))
+    return Trained(tuned.model, Record(results, after.samples, pictures))
 
 
 def _over_all(clean: Figures, model: Classifier, test: ImageSet) -> Figures:

@@ -21,7 +21,7 @@ from heatproof.hardening.stages import StagedTraining, held_eps
 from heatproof.models.classifier import Classifier
 from heatproof.models.inputs import Inputs, Model, prepare
 from heatproof.results.harden import Budget, FineTuneResults
-from heatproof.results.record import Record
+from heatproof.results.record import Part, Record
 from heatproof.runtime.devices import machine_facts
 from heatproof.runtime.progress import Progress, silent
 from heatproof.runtime.state import isolated
@@ -94,9 +94,17 @@ def fine_tune(
     used |= {"attack_steps": recipe.attack_steps, "lambdas": asdict(recipe.weights), "mirror": mirror}
     used |= {"batch_norm": "adapts" if recipe.adapts_batch_norm else "frozen", "images_per_epoch": len(inputs.data)}
     run = machine_facts(result.device) | {"seconds": time.perf_counter() - started, "time_spent": training.log.seconds}
-    results = {"kind": "fine-tune", "settings": given.describe() | used, "limits": chosen.limits, "run": run}
-    results |= {"epochs": training.log.epochs, "stages": training.stages, "budget": budget, "trained_eps": trained_eps}
-    return Trained(result, Record(FineTuneResults.model_validate(results)))
+    results = FineTuneResults(
+        kind="fine-tune",
+        settings=Part(**given.describe() | used),
+        limits=chosen.limits,
+        epochs=[dict(epoch) for epoch in training.log.epochs],
+        stages=training.stages,
+        budget=budget,
+        trained_eps=trained_eps,
+        run=Part(**run),
+    )
+    return Trained(result, Record(results))
 
 
 def searches_eps(settings: HardenSettings) -> bool:

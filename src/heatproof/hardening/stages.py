@@ -144,7 +144,8 @@ def held_eps(model: Classifier, validation: ImageSet, trained: float, seed: int)
 
     def gives_way(levels: int) -> bool:
         found = attack(model, data, goal="po", eps=levels / 255, steps=HELD_STEPS, seed=seed)
-        clean, robust = (int((each == data.labels).sum()) for each in (found.clean_predictions, found.predictions))
+        assert data.labels is not None
+        clean, robust = (int(each.eq(data.labels).sum()) for each in (found.clean_predictions, found.predictions))
         return robust < HELD_SHARE * clean
 
     return (1 + bisect_left(range(2, round(trained * 255 + 1e-6) + 1), True, key=gives_way)) / 255

@@ -26,7 +26,7 @@ def fit_head(model: Classifier, data: ImageSet, seed: int) -> bool:
     head, seen = last[-1][0], []
     with watching([head], lambda _, inputs, __: seen.append(inputs[0].clone())):
         predict(model, data, model.device)
-    assert data.labels is not None
+    assert data.labels is not None and isinstance(head, nn.Linear)
     features, labels = torch.cat(seen), data.labels.to(model.device)
     mean = features.mean(0) * (head.bias is not None)
     scale = (features - mean).square().sum(1).mean().sqrt().clamp_min(1e-12)
