@@ -27,7 +27,7 @@ def test_a_decision_has_the_labels_own_probability(images, label):
 def test_copies_of_a_decision_keep_its_logits_and_maps(images, labels):
     model = hp.Classifier(tiny_cnn(labels), multi_label=True)
     one, yes = model.decision(1), torch.ones(len(images), dtype=torch.long)
-    expected = hp.explain(model, images, classes=1)
+    expected = hp.explain(model.module, images, classes=1)
     assert expected.any()
     for twin in (one, one.clone(), frozen_copy(one, images, "maps"), trainable_copy(one, images, True)):
         found = EXPLAINERS["gradcam"](twin, images, yes)
@@ -57,3 +57,16 @@ def test_an_unknown_label_is_refused(images):
             hp.Classifier(tiny_cnn(), classes=FINDINGS).decision(label)
     with pytest.raises(hp.InputError, match="no label 3"):
         hp.Classifier(tiny_cnn()).decision(3)(images)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_sigmoid_that_is_out_of_sight_is_undone(images):
+    net = tiny_cnn()
+    averaged = Wrapped(after=lambda z: (z.div(9).sigmoid() + z.div(9).sigmoid()) / 2 * 0.999999)
+    for module, expected in (
+        (torch.jit.script(torch.nn.Sequential(net, torch.nn.Sigmoid())), net(images)),
+        (averaged, Wrapped()(images) / 9),
+    ):
+        model = hp.Classifier(module)
+        assert torch.allclose(model(images), expected, atol=1e-4)
+        assert model.multi_label
