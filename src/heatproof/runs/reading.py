@@ -9,7 +9,7 @@ import numpy as np
 from heatproof import FORMAT
 from heatproof.errors import InputError
 from heatproof.results.audit import AuditResults
-from heatproof.results.harden import HardenResults
+from heatproof.results.harden import FineTuneResults, HardenResults
 from heatproof.results.leak import LeakResults
 from heatproof.results.record import Record, Results
 from heatproof.results.study import StudyResults
@@ -20,7 +20,7 @@ RESULT_TYPES: dict[str, type[Results]] = {
     "audit": AuditResults,
     "harden": HardenResults,
     "train": TrainResults,
-    "fine-tune": TrainResults,
+    "fine-tune": FineTuneResults,
     "leak": LeakResults,
     "study": StudyResults,
 }
