@@ -13,6 +13,8 @@ from heatproof.metrics.maps import mse
 from heatproof.speedups.copies import frozen_copy
 from heatproof.training.evaluate import accuracy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def resnet(real_data):
@@ -60,6 +62,7 @@ def test_the_square_is_the_published_one(real_data):
 def test_auto_forges_the_undefended_model(resnet, cifar):
     found = hp.audit(resnet, cifar, goals=["dual-targeted", "pp-untargeted"], limit=24).to_dict()
     assert not failed_checks(found)
+    assert found["verdict"]["answers"]["tied"]["holds"]
     assert (found["worst_case"]["fooling_rate"], found["worst_case"]["robust_accuracy"]) == (1, 0)
     assert found["goals"]["dual-targeted"]["forgeability"] < 0.02
     assert found["goals"]["pp-untargeted"]["vulnerability"] > 0.33
@@ -71,3 +74,14 @@ def test_masks_are_not_blank_where_the_model_is_sure(resnet, cifar):
 
 def test_forgotten_normalisation_fails_a_check(resnet, cifar):
     assert "accuracy" in failed_checks(hp.audit(resnet.module, cifar, goals="po", limit=128).to_dict())
+
+
+def test_auto_keeps_its_strength_on_the_defended_model(real_data, resnet, cifar):
+    defended = hp.load("resnet20", real_data / "resnet20-pgd-at.safetensors", mean=resnet.mean, std=resnet.std)
+    found = hp.audit(defended, cifar, goals=["ep", "pp-targeted", "pp-untargeted"], limit=32).to_dict()
+    assert not failed_checks(found)
+    assert found["verdict"]["answers"]["tied"]["holds"]
+    assert found["worst_case"]["robust_accuracy"] <= 12 / 32
+    assert found["worst_case"]["disguised_rate"] >= 15 / 32
+    assert found["goals"]["pp-targeted"]["forgeability"] < 0.215
+    assert found["goals"]["pp-untargeted"]["vulnerability"] > 0.018

@@ -12,14 +12,13 @@ import heatproof as hp
         ("attack", {"tuned": "maybe"}, "tuned must be a valid boolean"),
         ("attack", {"seed": 1.5}, "seed must be a valid integer"),
         ("attack", {"target": 3}, "Unknown target '3'"),
-        ("harden", {"lambdas": "stability=36"}, "lambdas must be a dict"),
-        ("harden", {"mirror": "no"}, "mirror must be True or False"),
-        ("harden", {"progress": True}, "progress must be a function"),
+        ("harden", {"lambdas": 36}, "lambdas must be a valid dict"),
+        ("harden", {"mirror": "maybe"}, "mirror must be a valid boolean"),
         ("harden", {"epoch": 3}, "Did you mean 'epochs'"),
         ("explain", {"explainer": "gradient"}, "as `method`"),
         ("explain", {"method": "lime", "samples": 1}, "at least two"),
-        ("explain", {"method": "rise", "cells": 2.5}, "Cells must be a whole number"),
-        ("explain", {"method": "smoothgrad", "sigma": "a"}, "Sigma must be a number"),
+        ("explain", {"method": "rise", "cells": 2.5}, "cells must be a valid integer"),
+        ("explain", {"method": "smoothgrad", "sigma": "a"}, "In sigma: Cannot read"),
     ],
 )
 def test_a_mistaken_keyword_is_named(model, images, call, options, message):

@@ -170,4 +170,4 @@ class TrainingBatch:
             else:
                 found = Explained(setup.model(images), images.new_empty(len(images), 0, 0), size)
         pairs = zip(found.logits.split(sizes), found.attributions.split(sizes))
-        return [Explained(logits, attributions, size) for logits, attributions in pairs]
+        return [Explained(logits, attributions, size, found.signed) for logits, attributions in pairs]

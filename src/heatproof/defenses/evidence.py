@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from heatproof.explainers.cam import gradcam
 from heatproof.models.classifier import Classifier
+from heatproof.runtime.state import unfused_attention
 
 MOST_CLASSES = 5
 """Each costs a pass through the head. The others' maps follow from the activations, since the head is frozen."""
@@ -28,7 +28,7 @@ class Evidence:
 
 def read_evidence(model: Classifier, images: Tensor, classes: Tensor | None = None) -> Evidence:
     """For `classes`, or else the likeliest. In a model with no layer to explain, the logits stand in for one."""
-    with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
+    with unfused_attention():
         passed = model.layer_pass(images, differentiable=True) if model.has_layer(images) else None
     logits = passed.logits if passed else model(images)
     if classes is None:

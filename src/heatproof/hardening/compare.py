@@ -7,17 +7,22 @@ from heatproof.auditing.verdict import verdict
 from heatproof.data.imageset import ImageSet
 from heatproof.data.pixels import on_8_bit_grid
 from heatproof.errors import InputError
+from heatproof.explainers.base import Explainer
+from heatproof.explainers.foreign import with_known_sign
+from heatproof.explainers.table import get_explainer
 from heatproof.hardening.harden import MOST_BUDGET_IMAGES, fine_tune, searches_eps
 from heatproof.hardening.outcome import outcome
 from heatproof.metrics.intervals import wilson
 from heatproof.models.classifier import Classifier
-from heatproof.models.inputs import Model, prepare
+from heatproof.models.inputs import Inputs, Model, prepare
+from heatproof.results.audit import AuditResults
 from heatproof.results.harden import Before, HardenResults, HeldOut
 from heatproof.results.record import Figures, Part, Record
 from heatproof.runtime.progress import Progress, silent
 from heatproof.runtime.state import isolated
 from heatproof.settings.harden import USUAL_EPS, ComparisonSettings, HardenSettings
-from heatproof.training.classifiers import Trained
+from heatproof.systems.stand_ins import find_twin
+from heatproof.training.classifiers import Trained, prepare_training
 from heatproof.training.evaluate import accuracy, with_labels
 
 
@@ -28,16 +33,18 @@ def harden_and_audit(
     own = ComparisonSettings.of({name: options.pop(name) for name in ComparisonSettings.model_fields & options.keys()})
     settings = HardenSettings.of(options)
     with isolated(seed := settings.seed):
-        inputs = prepare(model, data, device=settings.device, limit=settings.limit, seed=seed, split="train")
-        original, training = inputs.model, inputs.data
+        inputs = prepare_training(model, data, None, settings)
+        training = inputs.data
+        original, explainer = _for_any_weights(get_explainer(settings.explainer), inputs)
         if settings.eps and settings.eps * 255 < 1 - 1e-4 and on_8_bit_grid(inputs.probe).any():
             raise InputError(f"eps is {settings.eps:g}, too small for the audits of 8-bit images. Use 1/255 or more.")
         if test_data is None:
             test, training = training.split(min(own.audit_images, max(1, len(training) // 5)), seed + 1)
         else:
-            _require_apart(training, test := prepare(original, test_data).data, "training", "--test-data")
+            test = prepare(original, test_data, window=settings.window).data
+            _require_apart(training, test, "training", "--test-data")
         if settings.unlabelled is not None:
-            further = prepare(original, settings.unlabelled, split="train", labelled=False).data
+            further = prepare(original, settings.unlabelled, split="train", labelled=False, window=settings.window).data
             _require_apart(further, test, "unlabelled", "--unlabelled")
         validation, audited = None, test
         if searches_eps(settings) and test_data is not None and len(test) > 1:
@@ -45,11 +52,13 @@ def harden_and_audit(
         audited, test = audited.sample(own.audit_images, seed), with_labels(test, original)
     tuned = fine_tune(original, training, validation=validation, workdir=workdir, progress=progress, **options)
     fitted, eps = tuned.record.results, dict(tuned.record.results.settings)["eps"]
-    shared = {name: getattr(settings, name) for name in ("explainer", "target", "seed", "device")}
+    shared = {name: getattr(settings, name) for name in ("target", "seed", "device")} | {"explainer": explainer}
     shared |= {"eps": eps, "goals": own.audit_goals, "steps": own.audit_steps, "tau": own.tau}
-    before = audit(original, audited, progress=lambda goal, done: progress(f"audit before: {goal}", done), **shared)
+    before = _whole_audit(
+        original, audited, progress=lambda goal, done: progress(f"audit before: {goal}", done), **shared
+    )
     shared |= {"reference": original, "progress": lambda goal, done: progress(f"audit after: {goal}", done)}
-    after = audit(tuned.model, audited, sweep=[USUAL_EPS] if fitted.budget else [], **shared)
+    after = _whole_audit(tuned.model, audited, sweep=[USUAL_EPS] if fitted.budget else [], **shared)
     parts = {
         "kind": "harden",
         "training": fitted.model_dump(exclude={"kind", "run"}, exclude_unset=True),
@@ -67,6 +76,26 @@ def harden_and_audit(
     results.verdict = outcome(results)
     pictures = after.pictures | {f"before.{name}": picture for name, picture in before.pictures.items()}
     return Trained(tuned.model, Record(results, after.samples, pictures))
+
+
+def _for_any_weights(explainer: Explainer, inputs: Inputs) -> tuple[Classifier, Explainer]:
+    """Another library's object is bound to the original's weights, so its built-in twin takes its place."""
+    if explainer.module is None:
+        return inputs.model, explainer
+    if twin := find_twin(with_known_sign(explainer, inputs.model, inputs.probe), inputs.model, inputs.probe):
+        return twin
+    raise InputError(
+        f"{explainer.name} is built on the original model, and cannot audit the hardened one. Harden without it, then "
+        "build it on the result and audit that."
+    )
+
+
+def _whole_audit(*given: Any, **options: Any) -> Record[AuditResults]:
+    """Ctrl-C ends the whole comparison, since half of one would mislead."""
+    record = audit(*given, **options)
+    if record.results.stop:
+        raise KeyboardInterrupt
+    return record
 
 
 def _over_all(clean: Figures, model: Classifier, test: ImageSet) -> Figures:

@@ -15,6 +15,7 @@ from heatproof.data.imageset import ImageSet
 from heatproof.defenses.base import Defense, Setup
 from heatproof.defenses.table import DEFAULT_DEFENSE, DEFENSES, get_defense
 from heatproof.errors import InputError, choose
+from heatproof.explainers.foreign import with_known_sign
 from heatproof.explainers.table import get_explainer
 from heatproof.hardening.recipes import choose_recipe
 from heatproof.hardening.stages import StagedTraining, held_eps
@@ -28,8 +29,9 @@ from heatproof.runtime.state import isolated
 from heatproof.settings.harden import USUAL_ACCURACY_DROP, USUAL_EPS, HardenSettings
 from heatproof.speedups.copies import following_copy, frozen_copy, trainable_copy
 from heatproof.systems.gradient_check import is_differentiable
+from heatproof.systems.stand_ins import find_twin
 from heatproof.training.augment import may_mirror
-from heatproof.training.classifiers import Trained, Trainer
+from heatproof.training.classifiers import Trained, Trainer, prepare_training
 from heatproof.training.evaluate import accuracy, with_labels
 
 MOST_BUDGET_IMAGES = 1000
@@ -65,7 +67,7 @@ def fine_tune(
     built_in = (chosen.loss, chosen.adversary) in [(each.loss, each.adversary) for each in DEFENSES.values()]
     _refuse_unused(settings, chosen, built_in)
     with isolated(seed):
-        given = prepare(model, images, labels, device=settings.device, limit=settings.limit, seed=seed, split="train")
+        given = prepare_training(model, images, labels, settings)
         inputs, checked_on = _training_and_validation(given, validation, settings)
         setup = build_setup(inputs, chosen, settings)
         mirror = may_mirror(inputs.probe) if settings.mirror is None else settings.mirror
@@ -113,7 +115,12 @@ def searches_eps(settings: HardenSettings) -> bool:
 
 def build_setup(inputs: Inputs, defense: Defense, settings: HardenSettings) -> Setup:
     model, probe, explainer = inputs.model, inputs.probe, get_explainer(settings.explainer)
-    if defense.uses_maps and not is_differentiable(explainer, model, probe):
+    if defense.uses_maps and explainer.foreign:
+        explainer = with_known_sign(explainer, model, probe)
+        if twin := find_twin(explainer, model, probe):
+            model, explainer = twin
+    # Another library's object holds the original model, so it would never see the weights change.
+    if defense.uses_maps and (explainer.module is not None or not is_differentiable(explainer, model, probe)):
         raise InputError(f"{defense.name} needs a differentiable explainer, and {explainer.name} is not. Try anchor.")
     target = make_target("square" if settings.target is None else settings.target, (probe.shape[2], probe.shape[3]))
     attacker = Attacker(settings.eps or USUAL_EPS, replace(target, map=target.map.to(model.device)))
@@ -144,12 +151,12 @@ def _training_and_validation(given: Inputs, validation: Any, settings: HardenSet
         raise InputError("Hardening needs at least three images, and hundreds to work well.")
     model, data = given.model, with_labels(given.data, given.model)
     if validation is not None:
-        validation = with_labels(prepare(model, validation).data, model)
+        validation = with_labels(prepare(model, validation, window=settings.window).data, model)
     else:
         count = min(MOST_BUDGET_IMAGES, len(data) // 6) if searches_eps(settings) else min(500, len(data) // 50)
         validation, data = data.split(max(1, count), settings.seed)
     if settings.unlabelled is not None:
-        further = prepare(model, settings.unlabelled, split="train", labelled=False)
+        further = prepare(model, settings.unlabelled, split="train", labelled=False, window=settings.window)
         if further.probe.shape[1:] != given.probe.shape[1:]:
             shapes = (tuple(each.probe.shape[1:]) for each in (further, given))
             raise InputError("The unlabelled images are {} and the others {} (C×H×W). Set --size.".format(*shapes))

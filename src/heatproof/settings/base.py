@@ -92,13 +92,16 @@ class RunSettings(Settings):
     )
 
 
-class InputSettings(RunSettings):
-    """The keywords of `prepare`."""
-
-    label: int | str | None = option(None, "For a multi-label model: the label whose yes-or-no decision is meant.")
+class WindowSettings(RunSettings):
     window: Annotated[tuple[Number, Number], BeforeValidator(_listed)] | None = option(
         None, "For TIFF and DICOM: the intensities that become black and white, as LOW,HIGH."
     )
+
+
+class InputSettings(WindowSettings):
+    """The keywords of `prepare`."""
+
+    label: int | str | None = option(None, "For a multi-label model: the label whose yes-or-no decision is meant.")
 
 
 def _contents(value: Any) -> Any:

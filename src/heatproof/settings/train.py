@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from heatproof.settings.base import Count, Positive, RunSettings, one_of, option
+from heatproof.settings.base import Count, Positive, WindowSettings, one_of, option
 
 
-class FitSettings(RunSettings):
+class FitSettings(WindowSettings):
     recipe: Annotated[str, one_of("recipe", "training.train:SCHEDULES")] = option(
         "auto", "auto, or paper for the published settings."
     )

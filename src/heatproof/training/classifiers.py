@@ -14,7 +14,7 @@ from heatproof.data.imageset import ImageSet
 from heatproof.errors import InputError
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
-from heatproof.models.inputs import Inputs
+from heatproof.models.inputs import Inputs, Model, prepare
 from heatproof.models.saving import save
 from heatproof.results.record import R, Record
 from heatproof.runtime.devices import send
@@ -26,6 +26,14 @@ from heatproof.training.schedule import Schedule
 
 STAGE_SEEDS = 1_000_003
 SCARCE_IMAGES, LARGEST_BATCH, BATCH_NORM_BATCH = 6400, 128, 64
+
+
+def prepare_training(model: Model, images: Any, labels: Any, settings: FitSettings) -> Inputs:
+    options = settings.model_dump(include={"device", "limit", "seed", "window"})
+    inputs = prepare(model, images, labels, split="train", multi_label=True, **options)
+    if inputs.multi_label:
+        raise InputError("The model or the data is multi-label, and heatproof trains only with one class an image.")
+    return inputs
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from heatproof.data.sources import open_data
 from heatproof.errors import InputError
 from heatproof.models.architectures import is_built_in
 from heatproof.models.classifier import Classifier
-from heatproof.models.inputs import Model, first_images, prepare
+from heatproof.models.inputs import Model, first_images
 from heatproof.models.loading import CHECKPOINT_SUFFIXES, adjusted, load
 from heatproof.models.zoo import HUBS, build
 from heatproof.results.record import Record
@@ -27,7 +27,14 @@ from heatproof.settings.subject import LoadSettings
 from heatproof.settings.train import TrainSettings
 from heatproof.speedups.copies import trainable_copy
 from heatproof.training.augment import SHIFT, may_mirror, shift_and_mirror
-from heatproof.training.classifiers import Trained, Trainer, for_fine_tuning, keeps_batch_norm, within_memory
+from heatproof.training.classifiers import (
+    Trained,
+    Trainer,
+    for_fine_tuning,
+    keeps_batch_norm,
+    prepare_training,
+    within_memory,
+)
 from heatproof.training.evaluate import accuracy
 from heatproof.training.fit import Losses
 from heatproof.training.pretrained import fit_head
@@ -67,11 +74,11 @@ def run_training(
     started, settings = time.perf_counter(), TrainSettings.of(options)
     (schedule, held_out), seed = SCHEDULES[settings.recipe], settings.seed
     with isolated(seed):
-        data = open_data(images, labels, "train").sample(settings.limit, seed)
+        data = open_data(images, labels, "train", window=settings.window).sample(settings.limit, seed)
         if data.labels is None or len(data) < 3:
             raise InputError("Training needs at least three labelled images: class folders, a CSV list, or labels.")
         start = _start(model, settings)
-        given = prepare(_starting_model(model, start, data, **overrides), data, device=settings.device)
+        given = prepare_training(_starting_model(model, start, data, **overrides), data, None, settings)
         validation, data = given.data.split(max(1, round(len(data) * held_out)), seed)
         inputs, learner = (
             replace(given, data=data),
