@@ -42,11 +42,12 @@ def audit(
         options = settings.given() | (subject.overrides() if service else {})
         options.setdefault("limit", None if subject.data else EXAMPLE_IMAGES)
         kept = workdir(folder)
+        images = kept / f"images-{settings.key()[:8]}"  # so that an earlier try with other settings adds none
         record = audit(
             model,
             data,
             reference=load_like(model, reference) if reference else None,
-            save_images=kept / "images" if save_images else None,
+            save_images=images if save_images else None,
             workdir=kept,
             gates=fail_if or (),
             progress=progress,
@@ -55,5 +56,5 @@ def audit(
         record.results.run = record.results.run.model_copy(update={"command": shlex.join(["heatproof", *sys.argv[1:]])})
         write_files(record, folder)
         if save_images:
-            (kept / "images").rename(folder / "images")
+            images.rename(folder / "images")
     conclude(record.results, out, (comparison_table if record.results.compared else goal_table)(record.results), gate)
