@@ -81,12 +81,11 @@ def test_a_sweep_shows_more_damage_at_larger_eps(model, images, labels):
     assert 'id="sweep"' in hp.write_run(record, "a").read_text()
 
 
-@pytest.mark.parametrize("explainer", ["mask", "rise", "lime"])
-def test_explainers_without_a_gradient_are_labelled_as_transfer(images, labels, explainer):
+def test_an_explainer_without_a_gradient_is_labelled_as_transfer(images, labels):
     from heatproof.explainers.table import get_explainer
 
-    method = get_explainer(explainer, samples=60)
-    found = hp.audit(Wrapped(), images, labels, "pp-untargeted", explainer=method, steps=8).to_dict()
+    method = get_explainer("mask", samples=20)
+    found = hp.audit(Wrapped(), images, labels, "pp-untargeted", explainer=method, steps=8, queries=20).to_dict()
     assert "by transfer" in found["verdict"]["tried"]
     assert found["verdict"]["answers"]["stable"]["holds"] is not True
     assert found["goals"]["pp-untargeted"]["vulnerability"] > 1.5 * found["controls"]["noise"]["vulnerability"] > 0

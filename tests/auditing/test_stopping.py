@@ -86,7 +86,7 @@ def test_ten_kills_end_in_the_same_figures_without_repeating_a_shard(model, exam
     images, labels, draw = example[0][:40], example[1][:40], random.Random(0)
     expected, stored = hp.audit(model, images, labels, **SHORT), {}
     for _ in range(10):
-        calls, moment = [], draw.randint(1, 3) + len(stored)
+        calls, moment = [], draw.randint(1, 5) + len(stored) * (len(stored) < 4)
         with pytest.raises(Killed):
             hp.audit(model, images, labels, workdir="kept", progress=kill, **SHORT)
         now = {path: path.stat().st_mtime_ns for path in Path("kept").glob("*.npz")}

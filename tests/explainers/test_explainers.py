@@ -107,7 +107,7 @@ def test_the_maps_input_gradient_matches_finite_differences(model, images, close
 
 def own_saliency(model, images, classes):
     score = model(images).gather(1, classes[:, None]).sum()
-    return torch.autograd.grad(score, images, create_graph=True)[0]
+    return torch.autograd.grad(score, images, create_graph=True)[0].abs()
 
 
 def own_numpy_map(model, images, classes):

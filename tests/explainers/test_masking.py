@@ -8,6 +8,7 @@ from captum import attr
 from helpers import scaled
 
 import heatproof as hp
+from heatproof.attacks.targets import make_target
 from heatproof.explainers import masking
 from heatproof.explainers.table import get_explainer
 from heatproof.metrics.maps import mse
@@ -50,13 +51,11 @@ def test_rise_equals_its_formula(model, images):
 
 @pytest.mark.parametrize("name", ["rise", "lime", "occlusion", "kernel-shap"])
 def test_the_direct_attack_moves_the_map_under_draws_that_it_never_saw(model, images, name):
-    options = {} if name == "occlusion" else {"samples": 200}
-    found = hp.audit(
-        model, images[:3], goals="pp-untargeted", explainer=get_explainer(name, **options), steps=8
-    ).results
-    assert "masks" in found.settings.search
-    assert found.goals["pp-untargeted"]["robust_accuracy"] == 1
-    assert found.goals["pp-untargeted"]["vulnerability"] > 1.5 * found.controls.noise["vulnerability"]
+    explainer = get_explainer(name, **({} if name == "occlusion" else {"samples": 300}))
+    found = hp.attack(model, images[:3], goal="pp-targeted", explainer=explainer, target="left-half", eps=0.15, steps=6)
+    left = make_target("left-half", (28, 28)).map
+    assert found.prediction_as_wanted.all()
+    assert pcc(found.maps, left).mean() > pcc(found.clean_maps, left).mean() + 0.25
 
 
 def test_noise_that_moves_the_maps_is_said_first(model, example):

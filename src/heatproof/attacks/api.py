@@ -103,7 +103,8 @@ def set_up(inputs: Inputs | ServiceInputs, settings: AttackSettings) -> tuple[Sy
         )
         trials = min(MOST_TRIALS, max(FEWEST_TRIALS, len(inputs.data) // 8))
         sample = inputs.data.sample(trials, settings.seed).read(device=probe.device)
-        system = built.checked_on(sample, eps / (1 if settings.norm == "linf" else math.sqrt(probe[0].numel())))
+        reach = eps / (1 if settings.norm == "linf" else math.sqrt(probe[0].numel()))
+        system = built.checked_on(sample, reach) if eps else built
         grid = built.grid(probe)
         # A costly explainer gets fewer, so that falling back on queries does not take over the audit.
         queries = settings.queries or math.ceil(

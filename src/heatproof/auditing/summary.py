@@ -64,7 +64,7 @@ class Summary:
 
     def by_class(self, names: list[str]) -> dict[str, Figures]:
         """The weakest first."""
-        classes = self.worst_rows[BY_CLASS].groupby(self.clean_rows["label"].to_numpy())
+        classes = self.worst_rows[BY_CLASS].groupby(self.clean_rows["label"].set_axis(self.worst_rows.index))
         found = {}
         for number in (
             classes.mean()[["unreliable", "disguised"]].sum(axis=1).sort_values(ascending=False, kind="stable").index

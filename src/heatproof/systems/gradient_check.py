@@ -12,6 +12,7 @@ from heatproof.explainers.base import Explained, Explainer
 from heatproof.metrics.logits import margin
 from heatproof.metrics.maps import standardised
 from heatproof.models.classifier import Classifier
+from heatproof.runtime.devices import in_halves
 from heatproof.runtime.randomness import seeded
 from heatproof.systems.surrogate import Surrogate, loss_gradient
 
@@ -110,19 +111,24 @@ class GradientCheck:
 
     @cached_property
     def _classes(self) -> Tensor:
+        starts = self._trials[0]
         with torch.no_grad():
-            return torch.cat([self.model(part).argmax(1) for part in self._trials[0].split(self.batch_size)])
+            return self._in_batches(lambda at: self.model(starts[at]).argmax(1), len(starts))
 
     def _values(self, function: Function, images: Tensor) -> Tensor:
         with torch.no_grad():
-            return torch.cat([function(*part) for part in self._batches(images)])
+            return self._in_batches(lambda at: function(images[at], self._classes[at]), len(images))
 
     def _slopes(self, function: Function, images: Tensor) -> Tensor:
-        parts = self._batches(images.detach().requires_grad_())
-        return torch.cat([loss_gradient(function(part, classes), part) for part, classes in parts])
+        def slopes(at: slice) -> Tensor:
+            part = images[at].detach().requires_grad_()
+            return loss_gradient(function(part, self._classes[at]), part)
 
-    def _batches(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return list(zip(images.split(self.batch_size), self._classes[: len(images)].split(self.batch_size)))
+        return self._in_batches(slopes, len(images))
+
+    def _in_batches(self, work: Callable[[slice], Tensor], count: int) -> Tensor:
+        batches = (in_halves(work, min(self.batch_size, count - at), at) for at in range(0, count, self.batch_size))
+        return torch.cat([part for parts in batches for part in parts])
 
 
 def has_graph(explainer: Explainer, model: Classifier, images: Tensor) -> bool:
