@@ -25,7 +25,7 @@ def leak(
 
     from heatproof.cli.terminal import conclude, progress_bar, show_table
     from heatproof.extraction.leak import ANSWERS_FILE, leak
-    from heatproof.report.tables import method_table, serving_table
+    from heatproof.report.tables import curve_table, method_table, price_table, serving_table
     from heatproof.results.gate import parse_conditions
     from heatproof.results.leak import figure_ranges
     from heatproof.runs.folder import staged, workdir, write_files
@@ -54,4 +54,7 @@ def leak(
     print(f"The victim was asked about {dict(results.run)['new_queries']:,} images; other answers were already stored.")
     if results.serving:
         show_table(serving_table(results))
+    if results.leak.method:
+        show_table(curve_table(results))
+    show_table(price_table(results))
     conclude(results, out, method_table(results), gate)

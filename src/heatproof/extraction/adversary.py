@@ -18,7 +18,7 @@ from heatproof.settings.leak import LeakSettings
 from heatproof.systems.service import Answers, Budget
 
 LARGEST_SIDE = 64
-"""Substitutes see larger images scaled down to this."""
+"""Copies from nothing see larger images scaled down to this."""
 QUERY_BATCH = 64
 
 MAP_BUILDERS = {
@@ -38,12 +38,28 @@ class TransferSet:
     labels: Tensor
     scores: Tensor | None
     maps: Tensor | None
+    """N×H×W in [0, 1]: the positive part of what was served."""
+    attributions: Tensor | None = None
+    """N×C×H×W, with the sign, channels and scale that were served."""
+    rows: Tensor | None = None
+    """Which of the adversary's images these are."""
+
+    @property
+    def signed(self) -> bool:
+        return self.attributions is not None and bool(self.attributions.min() < 0)
+
+    def without_maps(self) -> Self:
+        return replace(self, maps=None, attributions=None)
+
+    def with_maps(self, maps: Tensor) -> Self:
+        return replace(self, maps=maps, attributions=maps[:, None])
 
     def shuffled(self, seed: int) -> Self:
         """Each image gets another's map: the same kind of training signal, with nothing true in it."""
-        assert self.maps is not None
+        assert self.maps is not None and self.attributions is not None
         order = torch.randperm(len(self.maps), generator=seeded("shuffle", seed))
-        return replace(self, maps=self.maps[order.roll(1)][order.argsort()])
+        others = order.roll(1)[order.argsort()]
+        return replace(self, maps=self.maps[others], attributions=self.attributions[others])
 
     def joined(self, *others: "TransferSet") -> "TransferSet":
         columns = zip(*(vars(each).values() for each in (self, *others)))
@@ -69,16 +85,22 @@ class Adversary:
     def affordable(self) -> int:
         return (self.budget.limit or 0) // self.settings.queries_per_image
 
-    def buy(self, count: int) -> TransferSet:
-        """Ask about the first images of the pool."""
-        return TransferSet.joined(
-            *(self.ask(images) for _, images in self.pool.subset(slice(count)).batches(QUERY_BATCH))
-        )
+    def buy(self, rows: Tensor) -> TransferSet:
+        """Ask about these images of the pool."""
+        answers = (self.ask(images) for _, images in self.pool.subset(rows).batches(QUERY_BATCH))
+        return replace(TransferSet.joined(*answers), rows=rows)
 
     def ask(self, images: Tensor) -> TransferSet:
         answers = self._with_built_maps(images) if self.settings.build_maps else self._query(images)
-        maps = None if answers.maps is None else shrunk(answers.maps[:, None])[:, 0]
-        return TransferSet(shrunk(images), answers.labels, answers.scores, maps)
+        transfer = TransferSet(shrunk(images), answers.labels, answers.scores, None)
+        if answers.maps is None:
+            return transfer
+        served = answers.maps[:, None] if answers.attributions is None else answers.attributions
+        return replace(
+            transfer,
+            maps=shrunk(answers.maps[:, None].relu())[:, 0],
+            attributions=F.interpolate(served, transfer.images.shape[2:], mode="bilinear", antialias=True),
+        )
 
     def ask_about_own(self, small: Tensor) -> TransferSet:
         """For images that were made at the substitute's size."""

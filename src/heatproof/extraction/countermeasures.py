@@ -34,7 +34,7 @@ def map_treatment(setting: str | None, model: Classifier | None, channels: int) 
 def _perturbed(setting: str, model: Classifier, channels: int, maps: Tensor) -> Tensor:
     """Section 5.7: the map, taken as a grey image, becomes an adversarial example for the victim."""
     optimiser, steps = MAP_ATTACKS[setting]
-    clean = maps[:, None].to(model.device)
+    clean = maps[:, None].relu().to(model.device)
     with torch.no_grad():
         classes = model(clean.expand(-1, channels, -1, -1)).argmax(1)
     loss = Loss(lambda grey: -F.cross_entropy(model(grey.expand(-1, channels, -1, -1)), classes, reduction="none"))

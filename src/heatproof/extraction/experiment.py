@@ -13,6 +13,7 @@ from heatproof.data.sources import has_splits, open_data
 from heatproof.errors import InputError
 from heatproof.explainers.api import fit_for_the_job
 from heatproof.explainers.base import Explainer
+from heatproof.explainers.foreign import with_known_sign
 from heatproof.explainers.table import EXPLAINERS, get_explainer
 from heatproof.extraction.adversary import QUERY_BATCH, Adversary, shrunk
 from heatproof.extraction.countermeasures import map_treatment, poisoned
@@ -22,9 +23,9 @@ from heatproof.runtime.devices import pick_device
 from heatproof.runtime.randomness import seeded
 from heatproof.settings.leak import DEFAULT_QUERIES, LeakSettings
 from heatproof.systems.answers import Store
-from heatproof.systems.service import Answers, Budget, Service
+from heatproof.systems.service import Answers, Budget, Service, as_maps
 
-FEWEST_IMAGES = 8
+FEWEST_IMAGES, FEWEST_UNLABELLED = 8, 1000
 
 
 @dataclass
@@ -32,7 +33,9 @@ class Experiment:
     settings: LeakSettings
     explainer: Explainer | None
     pool: ImageSet
-    """The adversary's images."""
+    """The adversary's images, in a seeded order."""
+    affordable: int
+    """How many of them the budget buys."""
     test_set: ImageSet
     victim: Service
     labeller: Service
@@ -53,8 +56,8 @@ class Experiment:
 
     @cached_property
     def first_answers(self) -> Answers:
-        """For the pool's first images, which the adversary will buy anyway."""
-        answers = self.victim.answer(self.pool.read(slice(QUERY_BATCH)))
+        """For the first evaluation images, which a service is asked about anyway."""
+        answers = self.victim.answer(self.test_set.read(slice(QUERY_BATCH)))
         if self.settings.serves_scores and answers.scores is None:
             raise InputError("Scores are to be served, but the victim answers only labels.")
         if self.explainer and answers.maps is None:
@@ -69,7 +72,14 @@ class Experiment:
             full = self.victim.answer(images)
             scores = full.scores if self.settings.serves_scores else None
             scores = poisoned(scores) if self.settings.poison_scores and scores is not None else scores
-            return Answers(full.labels, scores, treat(full.maps) if self.explainer and full.maps is not None else None)
+            if not self.explainer or full.maps is None or full.attributions is None:
+                return Answers(full.labels, scores, None)
+            if setting is None:
+                return replace(full, scores=scores)
+            if full.attributions.shape[1] == 1:
+                return Answers(full.labels, scores, treat(full.maps))
+            treated = treat(full.attributions)
+            return Answers(full.labels, scores, as_maps(treated, full.maps.shape[1:]), treated)
 
         return Adversary(self.pool, serve, Budget(budget), self.settings)
 
@@ -86,12 +96,13 @@ def set_up(victim: Any, images: Any, size: tuple[int, int] | None, settings: Lea
         data = replace(data, preprocessing=replace(data.preprocessing, size=size)) if size else data
         first_images(data)
         evaluation = evaluation and replace(evaluation, preprocessing=data.preprocessing)
-        service = Service(victim, store, batch_size=QUERY_BATCH)
+        service = Service(victim, store, batch_size=QUERY_BATCH, whole=True)
         return Experiment(settings, explainer, *_divide(data, evaluation, settings), service, service)
     if size:
         raise InputError("`size` is for a function. Give a model its size with heatproof.load(size=…).")
     inputs = prepare(victim, data, device=settings.device, labelled=False, label=settings.label)
     sets = _divide(inputs.data, evaluation and prepare(inputs.model, evaluation, labelled=False).data, settings)
+    explainer = explainer and with_known_sign(explainer, inputs.model, inputs.probe)
     model, tuned, batch_size = fit_for_the_job(inputs, explainer or EXPLAINERS["gradcam"])  # which needs one pass, too
 
     def serving(method: Explainer | None) -> Service:
@@ -103,7 +114,7 @@ def set_up(victim: Any, images: Any, size: tuple[int, int] | None, settings: Lea
             return found.logits.softmax(1), found.maps
 
         name = f"model {inputs.model.fingerprint()} {method and (method.name, method.options)}"
-        return Service(serve, store, name=name, batch_size=batch_size)
+        return Service(serve, store, name=name, batch_size=batch_size, whole=True)
 
     labeller = serving(None)
     return Experiment(settings, explainer, *sets, serving(tuned) if explainer else labeller, labeller, inputs, model)
@@ -123,8 +134,8 @@ def _open(images: Any, settings: LeakSettings) -> tuple[ImageSet, ImageSet | Non
     return data, None if evaluation is None else replace(opened(evaluation), labels=None)
 
 
-def _divide(data: ImageSet, test_set: ImageSet | None, settings: LeakSettings) -> tuple[ImageSet, ImageSet]:
-    """The images that the budget buys, in a seeded order, and others to compare the models on."""
+def _divide(data: ImageSet, test_set: ImageSet | None, settings: LeakSettings) -> tuple[ImageSet, int, ImageSet]:
+    """The adversary's images, how many of them the budget buys, and others to compare the models on."""
     wanted = settings.queries and max(1, settings.queries // settings.queries_per_image)
     digests, pool = data.digests(), torch.randperm(len(data), generator=seeded("leak", settings.seed))
     if test_set is None:
@@ -148,7 +159,10 @@ def _divide(data: ImageSet, test_set: ImageSet | None, settings: LeakSettings) -
         )
     if count < FEWEST_IMAGES:
         raise InputError(f"The budget buys only {count} images. Raise --queries to buy at least {FEWEST_IMAGES}.")
-    return data.subset(pool[:count]), test_set
+    spare = max(FEWEST_UNLABELLED, 2 * count) if settings.unlabelled is None else settings.unlabelled
+    evaluated = set(test_set.digests())
+    others = [row for row in pool[count : count + spare].tolist() if digests[row] not in evaluated]
+    return data.subset(torch.tensor(pool[:count].tolist() + others)), count, test_set
 
 
 def _require_apart(shared: int, allowed: int, mend: str) -> None:

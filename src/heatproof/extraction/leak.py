@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from heatproof.errors import InputError
+from heatproof.extraction.design import Design
 from heatproof.extraction.experiment import set_up
 from heatproof.extraction.summary import Summary
-from heatproof.extraction.trials import Design, run_trials
+from heatproof.extraction.trials import Trials
 from heatproof.results.leak import LeakResults
 from heatproof.results.record import Part, Record
 from heatproof.runtime.devices import machine_facts
@@ -47,7 +48,7 @@ def leak(
     with isolated(settings.seed), _opened_store(answers) as store:
         experiment = set_up(model, images, LoadSettings.of({"size": size}).size, settings, store)
         design = Design(experiment)
-        record = Summary(experiment, design, run_trials(experiment, design.trials(), store, progress)).record()
+        record = Summary(experiment, design, Trials(experiment, design.backbones, store, progress)).record()
     paid = sum(service.paid for service in {experiment.victim, experiment.labeller})
     facts = {"seconds": time.perf_counter() - started, "new_queries": paid}
     record.results.run = Part(**machine_facts(experiment.device), **facts)

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from heatproof.explainers.base import to_maps
 from heatproof.explainers.gradients import input_gradient
 from heatproof.extraction.adversary import Adversary, TransferSet
-from heatproof.extraction.joint import joint
+from heatproof.extraction.joint import GRADIENT_WEIGHT, comparable, joint
 from heatproof.extraction.networks import WIDTH, Autoencoder, Substitute, classifier_on, encoder, of_class
 from heatproof.extraction.trainer import PAPER_SCHEDULE, Trainer, answer_loss
-from heatproof.metrics.maps import mse
+from heatproof.metrics.maps import mse, pcc
 from heatproof.models.smoothing import SmoothReLUs
-from heatproof.training.augment import may_mirror
 from heatproof.training.fit import Losses
 
 MILLI_MAP_WEIGHT = 5.0
@@ -60,9 +59,15 @@ def logits_and_encoder(transfer: TransferSet, trainer: Trainer) -> Substitute:
 def milli(transfer: TransferSet, trainer: Trainer) -> Substitute:
     """After Milli et al. 2019: make the substitute's own explanation equal the served one."""
     network = classifier_on([encoder(transfer.images)], WIDTH, trainer.classes)
+    signed = transfer.signed
 
     def losses(batch: TransferSet, _: Tensor) -> Losses:
         images, labels = batch.images, batch.labels
+        if signed and batch.attributions is not None:
+            with SmoothReLUs(10):
+                logits, slope = input_gradient(network, images, labels, True)
+            likeness = pcc(*comparable(slope, batch.attributions))
+            return {"answer": answer_loss(logits, batch), "map": GRADIENT_WEIGHT * (1 - likeness).mean()}
         if trainer.explainer == "gradient":
             with SmoothReLUs(10):
                 logits, slope = input_gradient(network, images, labels, True)
@@ -81,7 +86,7 @@ def milli(transfer: TransferSet, trainer: Trainer) -> Substitute:
 
 def jacobian_queries(adversary: Adversary, trainer: Trainer) -> TransferSet:
     """PRADA's attack: from a few real images, double the set by stepping along the substitute's gradient."""
-    transfer = adversary.buy(max(2, adversary.affordable >> PRADA_DOUBLINGS))
+    transfer = adversary.buy(torch.arange(max(2, adversary.affordable >> PRADA_DOUBLINGS)))
     while (left := adversary.affordable - len(transfer.images)) > 0:
         network = baseline(transfer, replace(trainer, classes=max(trainer.classes, int(transfer.labels.max()) + 1)))
         batches = zip(
@@ -103,23 +108,10 @@ METHODS = {
         ExtractionMethod("set", single_encoder),
         ExtractionMethod("det", double_encoder),
         ExtractionMethod("let", logits_and_encoder),
-        ExtractionMethod("joint", joint, version=2),
+        ExtractionMethod("joint", joint, version=3),
     )
 }
 PRETRAINED = ("set", "det", "let")
-
-
-@torch.no_grad()
-def evaluate(network: Substitute, images: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Predictions and their maps, averaged with the mirrored image's where that is allowed."""
-    predictions, maps = [], []
-    for part in images.split(128):
-        dense = network.dense(part.to(device))
-        if may_mirror(part):
-            dense = dense + network.dense(part.to(device).flip(3)).flip(3)
-        predictions.append(dense.mean((2, 3)).argmax(1))
-        maps.append(of_class(dense, predictions[-1]))
-    return torch.cat(predictions).cpu(), to_maps(torch.cat(maps)[:8], tuple(images.shape[2:])).cpu()
 
 
 def _fitted_to_answers(network: Substitute, transfer: TransferSet, trainer: Trainer) -> Substitute:

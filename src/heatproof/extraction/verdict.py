@@ -1,6 +1,6 @@
 """A leak run's outcome in plain words, with what to serve."""
 
-from heatproof.results.leak import LeakResults, Served
+from heatproof.results.leak import BACKBONE, LeakResults, Served
 from heatproof.results.record import Verdict
 
 USEFUL_CLOSENESS, USEFUL_FAITHFULNESS = 0.6, 0.7
@@ -28,9 +28,12 @@ def verdict(results: LeakResults) -> Verdict:
         f"An adversary with {settings.queries:,} queries trained a copy on the {settings.served}. "
         f"Copies were compared with the victim on {settings.evaluation_images:,} other images."
     )
+    unaided = any(check.name == BACKBONE for check in results.failed_checks)
+    lacking = " A pretrained backbone could not be had, so a real thief would do better." * unaided
 
     def saying(level: str, headline: str, happened: str, advice: str) -> Verdict:
-        return Verdict(level=level, headline=headline, tried=tried, happened=happened, next=advice)
+        happened += _price(results)
+        return Verdict(level=level, headline=headline + lacking, tried=tried, happened=happened, next=advice)
 
     if gain.value is None or gain.interval is None:
         happened = f"The best copy agreed on {max(figures.agreement for figures in results.methods.values()):.1%}."
@@ -38,24 +41,37 @@ def verdict(results: LeakResults) -> Verdict:
         return saying("neutral", "No maps were used, so no leak was measured.", happened, advice)
     low, high = (100 * end for end in gain.interval)
     control = "shuffled" if leak.control == "shuffled" else "no"
-    caveat = ", from one seed, which understates it" if settings.seeds == 1 else ""
+    caveat = ", from one seed, which understates it" if leak.seeds == 1 else ""
     happened = (
-        f"With the maps the copy agreed on {leak.agreement:.1%}; with {control} maps, on {leak.control_agreement:.1%}. "
+        f"At {leak.queries:,} queries, where the maps gave most, the copy ({leak.copy_name}) agreed on "
+        f"{leak.agreement:.1%} with them, and on {leak.control_agreement:.1%} with {control} maps. "
         f"The gain is {100 * gain.value:+.1f} points (95% interval {low:+.1f} to {high:+.1f}{caveat})."
     )
     if gain.shows(">", 0):
-        happened += f" That is worth about {leak.queries_saved:,} of the queries." if leak.queries_saved else ""
+        if leak.queries_saved:
+            happened += f" Of all {settings.queries:,} queries, the maps save about {leak.queries_saved:,}."
         return saying("leak", "The maps help to copy the model.", happened, _serving_advice(results))
-    if results.failed_checks:
-        return saying(
-            "inconclusive", "This run cannot tell whether the maps leak.", happened, "Mend the failed checks."
-        )
+    matters = f"a gain of {100 * settings.min_gain:g} points"
+    if gain.shows(">", settings.min_gain) is not False:
+        advice = " ".join([f"It cannot rule out {matters}.", *gain.what_would_decide(">", settings.min_gain)])
+        return saying("inconclusive", "This run cannot tell whether the maps leak.", happened, advice)
+    start = " from nothing" if dict(settings).get("backbone") == "none" else ""
     advice = (
-        "This does not prove that there is none: a better adversary may gain what this one did not. "
-        "More seeds and evaluation images narrow the interval. The answers alone "
-        f"already give a copy that agrees on {leak.control_agreement:.1%}, so limit queries in any case."
+        f"A planted leak was found, and {matters} is ruled out for these copies{start} at every budget. A better "
+        "adversary may still gain what this one did not. The answers alone give a copy too, so limit queries."
     )
     return saying("neutral", "No leak was shown.", happened, advice)
+
+
+def _price(results: LeakResults) -> str:
+    """For the highest agreement that was reached."""
+    for price in reversed(results.prices):
+        if needed := [count for count in (price.with_maps, price.without_maps) if count]:
+            limit = f"A limit of {price.rate_limit:,} for each client keeps it below that."
+            return f" {min(needed):,} queries buy a copy that agrees on {price.agreement:.0%}. " + (
+                limit if price.rate_limit else "No rate limit that was tried is sure to prevent that."
+            )
+    return ""
 
 
 def _serving_advice(results: LeakResults) -> str:

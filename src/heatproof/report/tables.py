@@ -12,10 +12,11 @@ LABELS = {name: figure.label for name, figure in FIGURES.items()} | {
     "constant_map_fidelity": "Fid of one constant map",
     "shuffled_agreement": "With shuffled maps",
     "no_map_agreement": "Without maps",
+    "held_out": "On held-out queries",
     "closeness": "PCC with the raw map",
 }
 PERCENTAGES = {name for name, figure in FIGURES.items() if figure.flag} | {"top_k_overlap", "shared_share"}
-PERCENTAGES |= {"gain", "gain_low", "gain_high", "agreement", "shuffled_agreement", "no_map_agreement"}
+PERCENTAGES |= {"gain", "gain_low", "gain_high", "agreement", "shuffled_agreement", "no_map_agreement", "held_out"}
 MAIN_FIGURES = ["success_rate", "robust_accuracy", "fooling_rate", "forgeability", "vulnerability", "deviation"]
 
 
@@ -91,6 +92,35 @@ def side_by_side(audits: dict[str, Any], attacked: bool = True) -> Table:
 def method_table(results: LeakResults) -> Table:
     figures = ["agreement", "shuffled_agreement", "no_map_agreement", "queries", "seeds"]
     return figure_table("Method", dict(results.methods), figures)
+
+
+def curve_table(results: LeakResults) -> Table:
+    """For the method that the leak was measured with."""
+    rows = {f"{point['queries']:,}": point for point in results.methods[str(results.leak.method)].curve}
+    return figure_table("Queries", rows, ["agreement", "shuffled_agreement", "no_map_agreement", "gain", "seeds"])
+
+
+def copy_table(results: LeakResults) -> Table:
+    figures = ["held_out", "agreement", "shuffled_agreement", "no_map_agreement", "seeds"]
+    return figure_table("Copy", results.copies, figures)
+
+
+def price_table(results: LeakResults) -> Table:
+    budgets = [point["queries"] for point in next(iter(results.methods.values())).curve]
+
+    def queries(count: int | None) -> Cell:
+        return Cell(f"over {budgets[-1]:,}" if count is None else f"{count:,}" + " or fewer" * (count == budgets[0]))
+
+    def limit(count: int) -> Cell:
+        return Cell(f"{count:,}" if count else f"under {budgets[0]:,}")
+
+    header = ["Queries with maps", "Rate limit with maps", "Queries without maps", "Rate limit without maps"]
+    shown = slice(0 if results.leak.method else 2, None)
+    cells = {
+        f"{p.agreement:.0%}": [queries(p.with_maps), limit(p.rate_limit), queries(p.without_maps), limit(p.rate_limit_without_maps)]
+        for p in results.prices
+    }
+    return Table(["Agreement", *header[shown]], [(level, row[shown]) for level, row in cells.items()])
 
 
 def serving_table(results: LeakResults) -> Table:

@@ -8,6 +8,8 @@ from heatproof.results.record import Figures, Part, Results
 from heatproof.results.validity import Estimate
 
 STRONGEST = "joint"
+POSITIVE_CONTROL, BACKBONE = "positive-control", "backbone"
+"""The names of two checks."""
 
 
 class LeakTested(Part):
@@ -17,6 +19,7 @@ class LeakTested(Part):
     queries: int
     evaluation_images: int
     seeds: int
+    min_gain: float = 0.02
 
 
 class MethodFigures(Figures):
@@ -33,6 +36,9 @@ class Gain(Figures):
     """The agreement with real maps, less that of the better control. All are None if no maps were used."""
 
     method: str | None = None
+    copy_name: str | None = None
+    queries: int | None = None
+    seeds: int | None = None
     gain: float | None = None
     interval: Interval | tuple[None, None] = (None, None)
     agreement: float | None = None
@@ -52,10 +58,35 @@ class Served(Gain):
     faithfulness: float | None
 
 
+class Planted(Gain):
+    """The positive control: the gain from the maps of a copy that is known to be better."""
+
+    size: float
+    """By how much that copy's agreement exceeds the control's."""
+    found: bool
+
+
+class Price(Part):
+    """The queries that buy a copy of some agreement. None where no budget that was tried does."""
+
+    agreement: float
+    with_maps: int | None
+    without_maps: int | None
+    rate_limit: int
+    """The most queries, of the budgets tried, that were shown to buy less. 0 where even the fewest were not."""
+    rate_limit_without_maps: int
+
+
 class LeakResults(Results):
     settings: LeakTested
     methods: dict[str, MethodFigures]
     leak: Gain
+    """At the budget where the maps give most."""
+    positive_control: Planted | None = None
+    """Run only where no leak was shown."""
+    prices: list[Price] = []
+    copies: dict[str, Figures] = {}
+    """Each copy that `joint` tried at the full budget."""
     serving: list[Served]
     """The raw map, then each setting."""
     recommendation: str | None
@@ -66,7 +97,7 @@ class LeakResults(Results):
         part, *names = path.split(".")
         figures = self.leak if part == "leak" else self.methods[names[0]]
         seeds = figures["seeds"] or self.settings.seeds
-        doubts = [f"The {check.name} check failed." for check in self.failed_checks]
+        doubts = [f"The {check.name} check failed." for check in self.failed_checks if part in (check.bears_on or [part])]
         if self.settings.seeds == 1:
             doubts.append("One seed says nothing of how much copies vary. Use --seeds 3 or more.")
         elif seeds == 1:

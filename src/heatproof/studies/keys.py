@@ -23,7 +23,7 @@ from heatproof.studies.executors import worker
 from heatproof.studies.jobs import Job, list_jobs
 from heatproof.studies.store import file_digest
 
-VERSIONS = {"train": 1, "search-defense": 4, "harden": 2, "search-attack": 3, "audit": 4, "leak": 2}
+VERSIONS = {"train": 1, "search-defense": 4, "harden": 2, "search-attack": 3, "audit": 4, "leak": 3}
 """Raise one when a change makes that kind's stored results stale."""
 PRETRAINED_VERSION = 2
 """The same, for the training of a hub's model alone."""
@@ -45,6 +45,8 @@ def expand(study: Study) -> list[Job]:
             versions += [PRETRAINED_VERSION] if job.model.train == "auto" and ":" in job.model.model else []
             if settings.get("unlabelled"):
                 settings["unlabelled"] = data_contents(settings["unlabelled"], "train", None)
+            if settings.get("backbone"):
+                settings["backbone"] = [contents("model", name) for name in settings["backbone"]]
             splits = {"audit": ["test"], "leak": ["test", "train"]}.get(job.kind, ["train"])
             described = {
                 "job": [job.kind, versions, job.seed],

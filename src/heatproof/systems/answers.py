@@ -21,6 +21,8 @@ Probe = tuple[Arrays, Arrays, Arrays]
 PROBES, BARE_LABEL_PROBES = 8, 24
 """How many stored answers are asked for again. Different models often agree on a label, so those need more."""
 ROUNDING = 1e-3
+UNIT_RANGE = np.array([0, 1], np.float32)
+"""For maps that were stored without the range that they were served in."""
 
 
 class Store:
@@ -111,7 +113,8 @@ class StoredAnswers:
                 self._trusted.append(owner)
                 known |= old
         buy(rows)
-        return {name: np.stack([known[digest][name] for digest in digests]) for name in known[digests[0]]}
+        entries = [{"range": UNIT_RANGE} | known[digest] if "map" in known[digest] else known[digest] for digest in digests]
+        return {name: np.stack([entry[name] for entry in entries]) for name in entries[0]}
 
     def _find(self, owner: str, digests: Iterable[bytes]) -> dict[bytes, Arrays]:
         return {digest: entry for digest in digests if (entry := self._store.get(owner, digest))}
@@ -119,7 +122,7 @@ class StoredAnswers:
 
 def _agree(probes: list[Probe]) -> bool:
     """Whether the stored answers lie about as near to the new ones as those do to each other."""
-    if any({n: a.shape for n, a in old.items()} != {n: a.shape for n, a in new.items()} for old, new, _ in probes):
+    if not all(_same_form(old, new) for old, new, _ in probes):
         return False
     gap = {name: fmean(_distance(name, old, new) for old, new, _ in probes) for name in probes[0][0]}
     noise = {name: fmean(_distance(name, again, new) for _, new, again in probes) for name in gap}
@@ -128,8 +131,16 @@ def _agree(probes: list[Probe]) -> bool:
     return all(gap[name] <= 2 * noise[name] + ROUNDING for name in gap)
 
 
+def _same_form(old: Arrays, new: Arrays) -> bool:
+    """A map that was stored without its range still serves, unless it had a sign to lose."""
+    spared = {"range"} - old.keys() if new.get("range", UNIT_RANGE)[0] >= 0 else set()
+    return {n: a.shape for n, a in old.items()} == {n: a.shape for n, a in new.items() if n not in spared}
+
+
 def _distance(name: str, first: Arrays, second: Arrays) -> float:
     apart = np.abs(first[name].astype(float) - second[name])
+    if name == "range":
+        apart /= max(float(np.abs(second[name]).max()), 1e-30)
     return float(apart.mean() if name == "map" else apart.max().clip(0, 1))
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from heatproof.data.pixels import as_tensor
 from heatproof.errors import InputError
-from heatproof.explainers.base import resize, to_signed_maps
+from heatproof.explainers.base import resize, to_maps, to_signed_maps
 from heatproof.systems.answers import Arrays, Store, StoredAnswers
 from heatproof.systems.base import Outputs, System
 
@@ -48,6 +48,8 @@ class Answers:
     labels: Tensor
     scores: Tensor | None
     maps: Tensor | None
+    attributions: Tensor | None = None
+    """N×C×h×w, with the sign, channels, scale and size that were served. Only from a `Service` that keeps them whole."""
 
 
 class Service(System):
@@ -64,13 +66,14 @@ class Service(System):
         classes: int = 2,
         retries: int = 0,
         signed: bool = False,
+        whole: bool = False,
     ) -> None:
         """Answers are stored under `name`. `classes` is the least width of the logits that stand for bare labels.
 
         A call that fails is made again up to `retries` times, and paid for each time. With `signed`, a map that has
-        negative values keeps them.
+        negative values keeps them. With `whole`, maps may have channels, and answers have them as `attributions`.
         """
-        self.retries, self.signed = retries, signed
+        self.retries, self.signed, self.whole = retries, signed, whole
         self.function, self.budget, self.batch_size, self.classes = function, Budget(budget), batch_size, classes
         self.paid = 0
         """The images that the function itself was asked about."""
@@ -105,10 +108,14 @@ class Service(System):
             raise InputError("The service answered NaN or infinity.")
         scores, maps = (torch.from_numpy(parts[name]).float() if name in parts else None for name in ("scores", "map"))
         labels = torch.from_numpy(parts["label"]) if scores is None else scores.argmax(1)
+        if maps is not None and self.whole:
+            low, high = torch.from_numpy(parts["range"]).T[..., None, None, None]
+            served = torch.lerp(low, high, maps if maps.ndim == 4 else maps[:, None])
+            return Answers(labels, scores, as_maps(served, tuple(images.shape[2:])), served)
         return Answers(labels, scores, None if maps is None else resize(maps, tuple(images.shape[2:])))
 
     def _ask(self, images: Tensor) -> Arrays:
-        parts = _read_reply(self._call(images), len(images), self.signed)
+        parts = _read_reply(self._call(images), len(images), self.signed, self.whole)
         form = {name: part.shape[1:] for name, part in parts.items()}
         self._form = self._form or form
         if form != self._form:
@@ -134,7 +141,14 @@ class Service(System):
         return self._ask(images)
 
 
-def _read_reply(reply: Any, count: int, signed: bool) -> Arrays:
+def as_maps(attributions: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Summed over channels, and scaled to [0, 1], or to [-1, 1] where there are negative values."""
+    summed = attributions.sum(1)
+    signed = summed.amin((1, 2), keepdim=True) < 0
+    return torch.where(signed, to_signed_maps(summed, size), to_maps(summed, size))
+
+
+def _read_reply(reply: Any, count: int, signed: bool, whole: bool) -> Arrays:
     first, maps = reply if isinstance(reply, tuple) and len(reply) == 2 else (reply, None)
     try:
         first, maps = as_tensor(first), None if maps is None else as_tensor(maps).float()
@@ -143,7 +157,9 @@ def _read_reply(reply: Any, count: int, signed: bool) -> Arrays:
     if first.ndim not in (1, 2) or len(first) != count:
         raise InputError(f"For {count} images the service's answer has shape {tuple(first.shape)}, not N or N×classes.")
     parts = {"scores": _scores(first)} if first.ndim == 2 and first.shape[1] > 1 else {"label": _labels(first)}
-    if maps is not None:
+    if maps is not None and whole:
+        parts |= _whole_maps(maps, count)
+    elif maps is not None:
         maps = maps.sum(1) if maps.ndim == 4 and maps.shape[1] in ((1, 3) if signed else (1,)) else maps
         if maps.ndim != 3 or len(maps) != count:
             raise InputError(f"For {count} images the service's maps have shape {tuple(maps.shape)}, not N×H×W.")
@@ -151,6 +167,16 @@ def _read_reply(reply: Any, count: int, signed: bool) -> Arrays:
         scaled = (maps - low) / (high - low).clamp_min(1e-30)
         parts["map"] = torch.where((low < 0) & signed, to_signed_maps(maps, maps.shape[1:]), scaled)
     return {name: part.numpy() for name, part in parts.items()}
+
+
+def _whole_maps(maps: Tensor, count: int) -> dict[str, Tensor]:
+    """Each scaled to [0, 1], where half precision suits any scale, with the range that undoes this."""
+    channels_last = maps.ndim == 4 and maps.shape[1] > 4 and maps.shape[3] in (1, 3)
+    if maps.ndim not in (3, 4) or channels_last or len(maps) != count:
+        raise InputError(f"For {count} images the service's maps have shape {tuple(maps.shape)}, not N×H×W or N×C×H×W.")
+    low, high = maps.flatten(1).aminmax(dim=1, keepdim=True)
+    scaled = ((maps.flatten(1) - low) / (high - low).clamp_min(1e-30)).view(maps.shape)
+    return {"map": scaled.squeeze(1) if maps.ndim == 4 else scaled, "range": torch.cat([low, high], 1)}
 
 
 def _scores(scores: Tensor) -> Tensor:

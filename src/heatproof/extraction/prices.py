@@ -1,0 +1,49 @@
+"""The owner's question: how many queries buy a good copy, and so how many may a client have?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from heatproof.results.leak import Price
+from heatproof.results.record import Figures
+
+LEVELS = (0.8, 0.9, 0.95)
+
+
+def queries_to_reach(level: float, budgets: Sequence[int], agreements: Sequence[float]) -> int | None:
+    """Where the curve first gets there, on a logarithmic axis. The first budget stands for any fewer."""
+    after = next((at for at, agreement in enumerate(agreements) if agreement >= level), None)
+    if not after:
+        return None if after is None else budgets[0]
+    between = slice(after - 1, after + 1)
+    return round(np.exp(np.interp(level, agreements[between], np.log(budgets[between]))))
+
+
+def queries_saved(curve: Sequence[Figures], control_agreement: float) -> int:
+    """How many fewer queries than the last point's reach the control's agreement; at most down to the first point."""
+    budgets = [point["queries"] for point in curve]
+    needed = queries_to_reach(control_agreement, budgets, [point["agreement"] for point in curve])
+    return budgets[-1] - (needed or budgets[-1])
+
+
+def prices(curve: Sequence[Figures], has_maps: bool) -> list[Price]:
+    budgets, without = [point["queries"] for point in curve], "no_map_agreement" if has_maps else "agreement"
+
+    def price(level: float, figure: str) -> int | None:
+        return queries_to_reach(level, budgets, [point[figure] for point in curve])
+
+    def limit(level: float, *figures: str) -> int:
+        """The last budget before any interval reaches the level."""
+        unsafe = (at for at, point in enumerate(curve) if any(point.intervals[name][1] >= level for name in figures))  # type: ignore[index]
+        return [0, *budgets][next(unsafe, len(budgets))]
+
+    return [
+        Price(
+            agreement=level,
+            with_maps=price(level, "agreement") if has_maps else None,
+            without_maps=price(level, without),
+            rate_limit=limit(level, "agreement", without),
+            rate_limit_without_maps=limit(level, without),
+        )
+        for level in LEVELS
+    ]
