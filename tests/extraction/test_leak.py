@@ -15,7 +15,8 @@ from heatproof.extraction.countermeasures import SCORE_EPS, poisoned
 from heatproof.extraction.experiment import set_up
 from heatproof.extraction.joint import Trust
 from heatproof.extraction.methods import METHODS
-from heatproof.extraction.summary import agreement_interval, gain_interval, queries_saved
+from heatproof.extraction.prices import queries_saved
+from heatproof.extraction.statistics import agreement_interval, gain_interval
 from heatproof.extraction.verdict import recommend
 from heatproof.results.gate import closing_reasons, parse_conditions
 from heatproof.results.leak import Served, figure_ranges
@@ -71,11 +72,11 @@ def test_methods_share_answers(example):
 
 
 @pytest.mark.slow
-def test_noise_for_maps_shows_no_leak(example):
+def test_noise_for_maps_raises_no_alarm_and_so_small_a_run_gives_no_all_clear(example):
     service = Service(lambda scores, maps: (scores.argmax(1), torch.rand_like(maps)))
     found = hp.leak(service, example[0][:400], 200, **QUICK | {"epochs": 6, "seeds": 2}).to_dict()
     assert found["leak"]["interval"][0] <= 0 <= found["leak"]["interval"][1]
-    assert found["verdict"]["headline"] == "No leak was shown."
+    assert found["verdict"]["level"] == "inconclusive"
 
 
 def test_only_maps_that_can_be_predicted_are_trusted():
@@ -111,10 +112,10 @@ def test_maps_built_from_scores_are_charged_to_the_budget(example, builder):
 @pytest.mark.slow
 def test_a_bad_answer_is_named_and_paid_answers_are_kept(example, spoil, cause):
     with pytest.raises(hp.InputError, match=f"{cause}.*kept in answers"):
-        hp.leak(Service(spoil, after=64), example[0][:100], 80, answers="answers", **QUICK)
+        hp.leak(Service(spoil, after=20), example[0][:100], 80, answers="answers", **QUICK)
     mended = Service()
     hp.leak(mended, example[0][:100], 80, answers="answers", **QUICK)
-    assert mended.asked == 100 - 64 + PROBES
+    assert mended.asked == 100 - 20 + PROBES
 
 
 @pytest.mark.slow
@@ -134,8 +135,9 @@ def test_two_services_never_share_answers(example):
 def test_an_empty_measurement_is_inconclusive_and_overwriting_keeps_its_answers(cli):
     Path("v.py").write_text("def constant(x):\n    return x[:, 0, 0, 0].long() * 0, x[:, 0] * 0\n")
     arguments = "leak", "--victim", "v.py:constant", "--data", "example", "--limit", 30, "--epochs", 1, "--out", "l"
+    arguments += "--seeds", 2
     assert cli(*arguments, "--serve", "none", "--fail-if", "gain>0.02")[0] == 1
-    assert failed_checks(results("l")).keys() == {"victim", "copy", "blank-maps"}
+    assert failed_checks(results("l")).keys() == {"victim", "copy", "blank-maps", "positive-control"}
     assert results("l")["verdict"]["level"] == "inconclusive"
     assert cli(*arguments, "--serve", "none", "--overwrite")[0] == 0
     assert results("l")["run"]["new_queries"] == PROBES
@@ -159,7 +161,7 @@ def test_a_killed_run_resumes_and_the_gate_works(cli, spawn):
     wait_for(lambda: store.exists() and store.stat().st_size > 250_000)
     process.kill()
     process.wait()
-    assert cli(*arguments, "killed", "--fail-if", "gain>0.9")[0] == 0
+    assert cli(*arguments, "killed", "--fail-if", "methods.joint.agreement<0.01")[0] == 0
     assert cli(*arguments, "whole", "--fail-if", "methods.joint.agreement>0")[0] == 1
     assert without_run(results("killed")) == without_run(results("whole"))
     assert results("killed")["run"]["new_queries"] < results("whole")["run"]["new_queries"]
@@ -192,6 +194,8 @@ def test_the_gate_opens_only_on_a_valid_run_whose_whole_interval_is_safe():
     assert "About 281 seeds and 9,345 evaluation images" in closed("gain>0.02", 0.011, (-0.076, 0.098))
     assert "Use --seeds 3" in closed("gain>0.02", seeds=1)
     assert "copy check failed" in closed("gain>0.02", checks=[Check(name="copy", passed=False, message="")])
+    blind = [Check(name="positive-control", passed=False, message="", bears_on=["leak"])]
+    assert "positive-control check failed" in closed("gain>0.02", checks=blind)
     assert "Add joint" in closed("gain>0.02", method="set")
     assert "undefined" in closed("gain>0.02", None, (None, None), method=None)
 

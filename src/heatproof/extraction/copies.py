@@ -55,7 +55,9 @@ def evaluated(on_test: Iterable[Tensor], on_queries: Iterable[Tensor], labels: T
         right.append(dense.mean((2, 3)).argmax(1) == answered)
         own_maps.append(of_class(dense, answered))
     known = torch.cat(right).cpu().float().where(held_out, torch.nan)
-    return Fitted(torch.cat(predictions).cpu(), torch.cat(maps)[:GALLERY_IMAGES].cpu(), known, torch.cat(own_maps).cpu())
+    return Fitted(
+        torch.cat(predictions).cpu(), torch.cat(maps)[:GALLERY_IMAGES].cpu(), known, torch.cat(own_maps).cpu()
+    )
 
 
 def from_nothing(
@@ -74,4 +76,6 @@ def from_nothing(
         images = images.to(trainer.device)
         return network.dense(images) + (network.dense(images.flip(3)).flip(3) if may_mirror(images) else 0)
 
-    return evaluated(map(dense, test_images.split(128)), map(dense, transfer.images.split(128)), transfer.labels, held_out)
+    return evaluated(
+        map(dense, test_images.split(128)), map(dense, transfer.images.split(128)), transfer.labels, held_out
+    )

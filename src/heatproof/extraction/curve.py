@@ -11,7 +11,7 @@ from heatproof.results.leak import Gain
 from heatproof.settings.leak import LeakSettings
 
 MOST_TRAINING = 2
-"""Added seeds may cost a trained copy this many times what its first seeds cost at the full budget."""
+"""By default, a copy from nothing may spend on one budget this many times what its first seeds cost at the full one."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,10 @@ def until_decided(points: list[Point], settings: LeakSettings, maps: Arm = "real
     def grown(point: Point) -> Point:
         if maps == "real" and point.gain()["interval"][1] <= settings.min_gain:
             return point
-        affordable = MOST_TRAINING * settings.seeds * point.trials.queries // point.queries
-        limit = min(settings.seed_limit, affordable) if point.copy.trained and not settings.max_seeds else settings.seed_limit
+        limit = settings.seed_limit
+        if point.copy.trained and not settings.max_seeds:
+            share = 1 if point.copy.challenger else MOST_TRAINING
+            limit = min(limit, share * settings.seeds * point.trials.queries // point.queries)
         return point.with_seeds(min(2 * len(point.seeds), limit))
 
     while largest_gain(points, maps)["interval"][0] <= 0 and (more := list(map(grown, points))) != points:

@@ -16,7 +16,9 @@ class Design:
         self.methods = list(dict.fromkeys(settings.methods))
         self.queries, self.fewest = experiment.affordable * each, FEWEST_IMAGES * each
         if any(not self.fewest <= budget <= self.queries for budget in settings.budgets or ()):
-            raise InputError(f"Every budget of the curve must lie between {self.fewest} and the {self.queries:,} queries.")
+            raise InputError(
+                f"Every budget of the curve must lie between {self.fewest} and the {self.queries:,} queries."
+            )
         self.swept_epochs = settings.pretrain_epochs if len(settings.pretrain_epochs) > 1 else ()
 
         using = [name for name in METHODS if name in self.methods and METHODS[name].uses_maps]

@@ -25,7 +25,7 @@ def fine_tuned(probe: Probe, transfer: TransferSet, trainer: Trainer) -> Fitted:
     features, device, held_out = probe.features, trainer.device, held_out_rows(transfer)
     assert features.stage is not None and transfer.rows is not None
     learnt = transfer.each(lambda part: part[~held_out])
-    stage = copy.deepcopy(features.stage).requires_grad_().eval()
+    stage = copy.deepcopy(features.stage).requires_grad_().eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     head = nn.Parameter(probe.solve(learnt, trainer.classes).weights.to(device))
     trust, rows = Trust(device), transfer.rows[~held_out]
     on_device = learnt.each(lambda part: part.to(device))

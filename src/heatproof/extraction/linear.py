@@ -20,7 +20,9 @@ def linear(test_images: Tensor, transfer: TransferSet, trainer: Trainer) -> Fitt
     weights, biases = solve(transfer, trainer.classes)
     predictions = F.linear(test_images.flatten(1), weights, biases).argmax(1)
     maps = weights.view(-1, *test_images.shape[1:]).sum(1)
-    return Fitted(predictions, maps[predictions[:GALLERY_IMAGES]], right.where(held_out, torch.nan), maps[transfer.labels])
+    return Fitted(
+        predictions, maps[predictions[:GALLERY_IMAGES]], right.where(held_out, torch.nan), maps[transfer.labels]
+    )
 
 
 def _from_answers(transfer: TransferSet, classes: int) -> tuple[Tensor, Tensor]:

@@ -29,8 +29,9 @@ def queries_saved(curve: Sequence[Figures], control_agreement: float) -> int:
 def prices(curve: Sequence[Figures], has_maps: bool) -> list[Price]:
     budgets, without = [point["queries"] for point in curve], "no_map_agreement" if has_maps else "agreement"
 
-    def price(level: float, figure: str) -> int | None:
-        return queries_to_reach(level, budgets, [point[figure] for point in curve])
+    def price(level: float, *figures: str) -> int | None:
+        """A thief who is served maps is free to ignore them."""
+        return queries_to_reach(level, budgets, [max(point[name] for name in figures) for point in curve])
 
     def limit(level: float, *figures: str) -> int:
         """The last budget before any interval reaches the level."""
@@ -40,7 +41,7 @@ def prices(curve: Sequence[Figures], has_maps: bool) -> list[Price]:
     return [
         Price(
             agreement=level,
-            with_maps=price(level, "agreement") if has_maps else None,
+            with_maps=price(level, "agreement", without) if has_maps else None,
             without_maps=price(level, without),
             rate_limit=limit(level, "agreement", without),
             rate_limit_without_maps=limit(level, without),

@@ -12,11 +12,11 @@ from heatproof.extraction.copies import GALLERY_IMAGES, Fitted
 from heatproof.extraction.features import Features
 from heatproof.extraction.trainer import Trainer
 
-PENALTIES = ((0.0, 1.0), (0.1, 0.5), (0.3, 0.1), (0.1, 2.0))
+PENALTIES = ((0.0, 1.0), (0.1, 0.5), (0.3, 0.1), (0.1, 2.0), (1.0, 0.05))
 """The weight of the map loss, and the ridge."""
 MAP_SIZES = (0.5, 1.0, 2.0, 4.0)
 """How large the served maps may be beside the answers, which no service tells."""
-INTERCEPT, CHUNK = 0.2, 128
+INTERCEPT, CHUNK, TEMPERATURE = 0.2, 128, 3.0
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Probe:
     """Ridge regression of the answers on the pooled features, and of the maps on each cell's departure from those.
 
     A cell's target is the served map for the answered class, and zero for the others. Without maps it is zero for all,
-    so a control has the same penalties. Those are chosen by leaving out each query in turn, as is the maps' size, which
-    is zero for maps that do not help.
+    so a control has the same penalties. The solutions for several penalties and sizes of the maps are averaged, each by
+    how well it predicts left-out queries. One size is zero, so maps that do not help are dropped.
     """
 
     def __init__(self, features: Features) -> None:
@@ -78,9 +78,18 @@ class Probe:
             sized = (Solution(plain.weights + s * more.weights, plain.left_out + s * more.left_out) for s in MAP_SIZES)
             return [plain, *sized]
 
-        factors = zip(PENALTIES, self._factors(tuple(transfer.rows.tolist())))
-        found = (each for (map_weight, _), factor in factors for each in solutions(map_weight, factor))
-        return max(found, key=lambda each: F.cosine_similarity(each.left_out.flatten(), targets.flatten(), 0).item())
+        factors = zip(PENALTIES, self._factors(tuple(sorted(transfer.rows.tolist()))))
+        found = [each for (map_weight, _), factor in factors for each in solutions(map_weight, factor)]
+        fits = torch.stack([F.cosine_similarity(each.left_out.flatten(), targets.flatten(), 0) for each in found])
+        # A Gaussian likelihood, tempered since a few queries cannot tell the solutions apart.
+        shares = (-len(inputs) / 2 * (1 - fits.clamp(0, 0.999) ** 2).log() / TEMPERATURE).softmax(0)
+        shares = (
+            shares * targets.norm() / torch.stack([(inputs @ each.weights).norm() for each in found]).clamp_min(1e-6)
+        )
+        return Solution(
+            torch.stack([each.weights for each in found], 2) @ shares,
+            torch.stack([each.left_out for each in found], 2) @ shares,
+        )
 
     def _factorise(self, numbers: tuple[int, ...]) -> list[Tensor]:
         rows = torch.tensor(numbers)

@@ -200,7 +200,10 @@ class Summary:
         arrays = {"images": thumbnails(small), "substitute.maps": map_thumbnails(to_maps(shown.maps, small.shape[2:]))}
         if experiment.explainer and (served := experiment.victim.answer(images).maps) is not None:
             arrays["victim.maps"] = map_thumbnails(F.adaptive_avg_pool2d(served, (small.shape[2], small.shape[3])))
-        for name, numbers in (("victim", experiment.labelled_test_set[1].numpy()), ("substitute", shown.predictions.numpy())):
+        for name, numbers in (
+            ("victim", experiment.labelled_test_set[1].numpy()),
+            ("substitute", shown.predictions.numpy()),
+        ):
             named = np.array(experiment.inputs.classes)[numbers] if experiment.inputs else numbers.astype(str)
             arrays[f"{name}.predictions"] = named[:GALLERY_IMAGES]
         return arrays

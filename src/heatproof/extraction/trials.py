@@ -70,7 +70,9 @@ class Trials:
     def _copies(self, method: str) -> list[Copy]:
         if method == STRONGEST:
             return self._thief.copies(self._bought(True, None).signed)
-        return [Copy(method, partial(from_nothing, METHODS[method].train, self._experiment.labelled_test_set[0], False), "")]
+        return [
+            Copy(method, partial(from_nothing, METHODS[method].train, self._experiment.labelled_test_set[0], False), "")
+        ]
 
     def _buy(self, by_thief: bool, setting: str | None) -> TransferSet:
         return self._experiment.adversary(self.queries, setting).buy(self.rows(STRONGEST if by_thief else ""))
@@ -107,7 +109,10 @@ class Trials:
         )
         if not trial.copy.trained:
             return trial.copy.fit(transfer, trainer)
-        pretraining, explainer = trial.method in PRETRAINED and trainer.pretrain_epochs, trial.method == "milli" and first.explainer
+        pretraining, explainer = (
+            trial.method in PRETRAINED and trainer.pretrain_epochs,
+            trial.method == "milli" and first.explainer,
+        )
         used = trial.copy.key, trainer.classes, trainer.device.type, trial.seed, trainer.epochs, pretraining, explainer
         owner = f"substitute {trial.method} {METHODS[trial.method].version}"
         key = hashlib.sha256(repr(used).encode() + transfer.digest() + self._test_digest).digest()

@@ -117,7 +117,12 @@ def price_table(results: LeakResults) -> Table:
     header = ["Queries with maps", "Rate limit with maps", "Queries without maps", "Rate limit without maps"]
     shown = slice(0 if results.leak.method else 2, None)
     cells = {
-        f"{p.agreement:.0%}": [queries(p.with_maps), limit(p.rate_limit), queries(p.without_maps), limit(p.rate_limit_without_maps)]
+        f"{p.agreement:.0%}": [
+            queries(p.with_maps),
+            limit(p.rate_limit),
+            queries(p.without_maps),
+            limit(p.rate_limit_without_maps),
+        ]
         for p in results.prices
     }
     return Table(["Agreement", *header[shown]], [(level, row[shown]) for level, row in cells.items()])

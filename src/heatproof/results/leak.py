@@ -97,7 +97,9 @@ class LeakResults(Results):
         part, *names = path.split(".")
         figures = self.leak if part == "leak" else self.methods[names[0]]
         seeds = figures["seeds"] or self.settings.seeds
-        doubts = [f"The {check.name} check failed." for check in self.failed_checks if part in (check.bears_on or [part])]
+        doubts = [
+            f"The {check.name} check failed." for check in self.failed_checks if part in (check.bears_on or [part])
+        ]
         if self.settings.seeds == 1:
             doubts.append("One seed says nothing of how much copies vary. Use --seeds 3 or more.")
         elif seeds == 1:

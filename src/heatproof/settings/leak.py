@@ -46,7 +46,9 @@ class LeakSettings(InputSettings):
     )
     seeds: Count = option(3, "How often the leak is measured at first.", le=MOST_SEEDS)
     max_seeds: Count | None = option(
-        None, f"Add seeds up to this many while undecided. By default {DEFAULT_MAX_SEEDS}, or --seeds if given.", le=MOST_SEEDS
+        None,
+        f"Add seeds up to this many while undecided. By default {DEFAULT_MAX_SEEDS}, or --seeds if given.",
+        le=MOST_SEEDS,
     )
     min_gain: Positive = option(0.02, "The least gain in agreement that matters.", lt=1)
     epochs: Epochs | None = option(None, "By default, each method's own.")

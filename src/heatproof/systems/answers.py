@@ -113,7 +113,9 @@ class StoredAnswers:
                 self._trusted.append(owner)
                 known |= old
         buy(rows)
-        entries = [{"range": UNIT_RANGE} | known[digest] if "map" in known[digest] else known[digest] for digest in digests]
+        entries = [
+            {"range": UNIT_RANGE} | known[digest] if "map" in known[digest] else known[digest] for digest in digests
+        ]
         return {name: np.stack([entry[name] for entry in entries]) for name in entries[0]}
 
     def _find(self, owner: str, digests: Iterable[bytes]) -> dict[bytes, Arrays]:

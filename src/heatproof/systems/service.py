@@ -49,7 +49,7 @@ class Answers:
     scores: Tensor | None
     maps: Tensor | None
     attributions: Tensor | None = None
-    """N×C×h×w, with the sign, channels, scale and size that were served. Only from a `Service` that keeps them whole."""
+    """N×C×h×w, with the sign, channels, scale and size that were served. Only if the service is `whole`."""
 
 
 class Service(System):
