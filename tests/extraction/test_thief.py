@@ -28,11 +28,11 @@ def colour_service(images):
 
 @pytest.mark.slow
 def test_the_command_prices_a_copy_from_a_backbone(cli):
-    arguments = "--backbone", "example", "--queries", 64, "--eval-images", 100, "--seeds", 2, "--serve", "coarse:2"
+    arguments = "--backbone", "example", "--queries", 128, "--eval-images", 100, "--seeds", 2, "--serve", "coarse:2"
     status, printed = cli("leak", *arguments, "--out", "l")
     found, page = results("l"), hp.open_run("l")
     assert (status, "Rate limit" in printed, page.to_dict()) == (0, True, found)
-    assert [point["queries"] for point in found["methods"]["joint"]["curve"]] == [16, 32, 64]
+    assert [point["queries"] for point in found["methods"]["joint"]["curve"]] == [16, 32, 64, 128]
     assert found["copies"].keys() == {"probe on example", "fine-tuned example"}
     assert min(copy["agreement"] for copy in found["copies"].values()) > 0.7
     assert [price["agreement"] for price in found["prices"]] == [0.8, 0.9, 0.95]
@@ -48,7 +48,7 @@ def test_true_maps_are_a_leak_and_a_service_is_asked_no_more_than_the_budget(mod
         return model(images).argmax(1), hp.explain(model, images)
 
     found = hp.leak(service, example[0][:200], 32, evaluation=example[0][200:], backbone="example", serve=[])
-    assert sum(asked) == 32 + len(example[0]) - 200
+    assert sum(asked) == 32 + 2000
     assert (found.results.verdict.level, found.results.positive_control) == ("leak", None)
     assert gate("gain>0", found)
 

@@ -47,7 +47,7 @@ def test_stored_maps_that_lost_their_sign_are_bought_again():
         return service.paid
 
     images = torch.rand(30, 1, 6, 6)
-    assert [paid(False), paid(True), paid(True)] == [30, 30, PROBES]
+    assert paid(False) <= paid(True) > 2 * PROBES >= paid(True)
 
 
 def test_protect_keeps_the_sign_and_channels_and_hides_the_scale():

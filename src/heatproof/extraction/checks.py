@@ -40,8 +40,6 @@ def leak_checks(experiment: Experiment, design: Design, best: float, planted: Pl
             f"Maps planted from a copy that is {100 * planted.size:.1f} points better gave "
             f"{100 * planted['gain']:+.1f} points at {planted.queries:,} queries"
         )
-        blind = (
-            f"{what}, which is within the noise, so this test is blind. Raise --queries, --eval-images or --max-seeds."
-        )
+        blind = f"{what}, which does not show that a leak could be seen. Raise --queries, --eval-images or --max-seeds."
         checks.append(check(POSITIVE_CONTROL, planted.found, f"{what}, so a leak can be seen.", blind, ["leak"]))
     return checks

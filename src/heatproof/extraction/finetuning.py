@@ -17,7 +17,7 @@ from heatproof.training.fit import Losses, fit
 from heatproof.training.schedule import Schedule
 
 SCHEDULE = Schedule(epochs=3, lr=0.001, batch_size=32)
-SHARPNESS, MAP_WEIGHT, DROPOUT = 8.0, 1.0, 0.1
+SHARPNESS, MAP_WEIGHT = 8.0, 1.0
 """The probe's outputs are shares, and `SHARPNESS` makes logits of them."""
 
 
@@ -35,7 +35,7 @@ def fine_tuned(probe: Probe, transfer: TransferSet, trainer: Trainer) -> Fitted:
         return SHARPNESS * (with_intercept(cells) @ head).movedim(3, 1)
 
     def losses(inputs: Tensor, numbers: Tensor, _: Tensor) -> Losses:
-        batch, found = on_device.each(lambda part: part[numbers]), dense(F.dropout(inputs, DROPOUT))
+        batch, found = on_device.each(lambda part: part[numbers]), dense(inputs)
         terms = {"answer": answer_loss(found.mean((2, 3)), batch, smoothing=0.1)}
         if batch.maps is not None:
             own, served = of_class(found, batch.labels), F.adaptive_avg_pool2d(batch.maps, features.layer.grid)

@@ -16,7 +16,7 @@ from heatproof.training.fit import Losses
 
 JOINT_SCHEDULE = replace(PAPER_SCHEDULE, epochs=45, optimiser="muon")
 MAP_WEIGHT, PAINTING_WEIGHT, REGION_WEIGHT = 4.0, 2.0, 0.4
-GRADIENT_WEIGHT = 4.0
+GRADIENT_WEIGHT = 20.0
 SPARED_EVERY = 8
 
 

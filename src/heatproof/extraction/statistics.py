@@ -34,4 +34,4 @@ def gain_interval(first: np.ndarray, second: np.ndarray, comparisons: int = 1) -
 def clearly_beats(challenger: np.ndarray, holder: np.ndarray) -> bool:
     """By more than a standard error, on the queries that both held out. NaN marks the others."""
     lead = (challenger - holder)[~np.isnan(challenger - holder)]
-    return len(lead) > 0 and bool(lead.mean() > lead.std() / math.sqrt(len(lead)))
+    return bool(lead.sum() > math.sqrt(np.abs(lead).sum()))

@@ -127,7 +127,8 @@ class Summary:
         pupils = [replace(point, copy=teacher.copy).with_seeds(self.experiment.settings.seeds) for point in smaller]
         gain = largest_gain(until_decided(pupils, self.experiment.settings, "planted"), "planted")
         size = float(self.trials.agrees(teacher).mean()) - gain["control_agreement"]
-        return Planted(**gain.model_dump(exclude={"queries_saved"}), size=size, found=gain["interval"][0] > 0)
+        found = gain["interval"][0] > 0 and size > 0 and gain["queries"] < teacher.queries
+        return Planted(**gain.model_dump(exclude={"queries_saved"}), size=size, found=found)
 
     def _served(self, points: list[Point], setting: str | None) -> Served:
         """At the budget where the maps give most, among those that are cheap to train at."""

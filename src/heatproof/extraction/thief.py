@@ -18,6 +18,8 @@ from heatproof.runtime.progress import Progress
 from heatproof.runtime.randomness import seeded
 
 FROM_NOTHING = "from nothing"
+FEWEST_TO_TUNE = 128
+"""With fewer images, too few are held out to tell whether fine-tuning helped."""
 
 
 class Thief:
@@ -44,7 +46,9 @@ class Thief:
         if not probes or signed or NOTHING in (self._experiment.settings.backbone or ()):
             rivals = bool(probes) or signed
             copies.append(Copy(FROM_NOTHING, partial(from_nothing, joint, images, rivals), f"{rivals}", bool(probes)))
-        for probe in (probe for probe in probes if probe.features.stage is not None):
+        for probe in (
+            probe for probe in probes if probe.features.stage is not None and len(self.rows) >= FEWEST_TO_TUNE
+        ):
             backbone, pooled = probe.features.backbone, probe.features.pooled
             key = f"{backbone.model.fingerprint()} {backbone.preprocessing} {pooled.shape}"
             copies.append(Copy(f"fine-tuned {backbone.name}", partial(fine_tuned, probe), key, challenger=True))
