@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+import heatproof
 from heatproof.attacks.base import Attack
 from heatproof.attacks.criterion import Attacker, Batch
 from heatproof.attacks.goals import GOALS
@@ -21,7 +22,7 @@ from heatproof.runtime.state import isolated
 from heatproof.settings.attack import AttackSettings
 from heatproof.settings.base import InputSettings
 from heatproof.systems.base import System
-from heatproof.systems.gradient_check import MOST_TRIALS
+from heatproof.systems.gradient_check import FEWEST_TRIALS, MOST_TRIALS
 from heatproof.systems.module import ModuleSystem
 from heatproof.systems.service_inputs import DEFAULT_QUERIES, ServiceInputs, open_service
 
@@ -42,6 +43,12 @@ class Attacked:
     clean_predictions: Tensor
     prediction_as_wanted: Tensor
     success: Tensor
+    clean_images: Tensor
+
+    def plot(self, count: int = 4) -> Any:
+        """A Matplotlib figure of the first images and their maps, before and after."""
+        parts = {"image": self.clean_images, "map": self.clean_maps, "attacked": self.images, "its map": self.maps}
+        return heatproof.plot({title: part[:count] for title, part in parts.items()})
 
 
 def attack(
@@ -71,7 +78,7 @@ def attack(
                 clean = system(pixels)
                 result = method.run(system, Batch(attacker, clean, truth), wanted)
             found = result.best.images, result.best.maps, result.best.predictions, clean.maps, clean.predictions
-            parts.append([part.to(home) for part in (*found, ~result.score.missed, result.success)])
+            parts.append([part.to(home) for part in (*found, ~result.score.missed, result.success, pixels)])
     return Attacked(*map(torch.cat, zip(*parts)))
 
 
@@ -94,7 +101,8 @@ def set_up(inputs: Inputs | ServiceInputs, settings: AttackSettings) -> tuple[Sy
         built = ModuleSystem.build(
             inputs.model, get_explainer(settings.explainer), probe, settings.tuned, settings.batch_size
         )
-        sample = inputs.data.sample(MOST_TRIALS, settings.seed).read(device=probe.device)
+        trials = min(MOST_TRIALS, max(FEWEST_TRIALS, len(inputs.data) // 8))
+        sample = inputs.data.sample(trials, settings.seed).read(device=probe.device)
         system = built.checked_on(sample, eps / (1 if settings.norm == "linf" else math.sqrt(probe[0].numel())))
         grid = built.grid(probe)
         # A costly explainer gets fewer, so that falling back on queries does not take over the audit.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from heatproof.data.imageset import ImageSet, readable
 from heatproof.data.labels import LABEL_FIELDS, label_field, labelled
-from heatproof.data.pixels import on_8_bit_grid, plain, to_pixels
+from heatproof.data.pixels import plain, to_pixels
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, listing
 
@@ -70,16 +70,8 @@ def from_npz(path: Path, need_labels: bool = True) -> ImageSet:
     return replace(data, classes=classes)
 
 
-def frame(images: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """Apply `preprocessing`, keeping 8-bit images 8-bit so that an attacked one can be saved exactly."""
-    framed = preprocessing.apply(images)
-    if framed.shape == images.shape:
-        return framed
-    return torch.where(on_8_bit_grid(images).view(-1, 1, 1, 1), (framed * 255).round() / 255, framed)
-
-
 def _fetcher(array: Callable[[], Any]) -> Callable[[list[int], Preprocessing], Tensor]:
-    return lambda positions, preprocessing: frame(to_pixels(array()[positions]), preprocessing)
+    return lambda positions, preprocessing: preprocessing.apply(to_pixels(array()[positions]))
 
 
 def _could_label(archive: zipfile.ZipFile, key: str, count: int) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.errors import InputError, unknown
+from heatproof.models.architectures import Architecture
 from heatproof.models.backprop import Obstacles
 from heatproof.models.borrowing import in_mode, owners_copy, watching
 from heatproof.models.layers import Branch, Layer, find_layer
@@ -50,7 +51,7 @@ class Classifier(nn.Module):
         *,
         classes: Sequence[str] | Mapping | None = None,
         preprocessing: Preprocessing | None = None,
-        architecture: dict[str, Any] | None = None,
+        architecture: Architecture | None = None,
         multi_label: bool = False,
     ) -> None:
         super().__init__()
