@@ -158,20 +158,22 @@ def test_keys_follow_a_file_that_the_model_imports(monkeypatch):
     assert key(0.1) == key("1 / 10") != key(0.2)
 
 
-def test_jobs_keep_the_keys_of_release_0_3_1_except_audits():
-    keys = {str(job): job.key for job in expand(read_study(str(STORED / "keys.toml"))) if job.kind != "audit"}
-    assert keys == json.loads((STORED / "keys.json").read_text())
+def test_jobs_keep_the_keys_of_release_0_3_1_except_audits_and_leaks():
+    old = json.loads((STORED / "keys.json").read_text())
+    jobs = [job for job in expand(read_study(str(STORED / "keys.toml"))) if job.kind != "audit"]
+    assert {str(job): job.key == old[str(job)] for job in jobs} == {name: not name.startswith("leak") for name in old}
 
 
 @pytest.mark.slow
-def test_a_folder_of_release_0_3_1_opens_and_only_its_audit_is_run_again():
+def test_a_folder_of_release_0_3_1_opens_and_its_stale_jobs_are_run_again():
     shutil.copytree(STORED / "study", "out")
     Path("out/locks").mkdir()
     before = hp.open_run("out").to_dict()
     assert before == results("out")
     after = hp.study(STORED / "small.toml", "out").to_dict()
-    assert after["run"]["jobs_run"] == 1
-    assert [after["rows"][-1][key] for key in ("job", "gain")] == [before["rows"][-1][key] for key in ("job", "gain")]
+    assert after["run"]["jobs_run"] == 2
+    assert after["rows"][-1]["job"] != before["rows"][-1]["job"]
+    assert after["rows"][-1]["gain_low"] <= after["rows"][-1]["gain"] <= after["rows"][-1]["gain_high"]
 
 
 @pytest.mark.parametrize("device", ["cuda:0", "mps"])

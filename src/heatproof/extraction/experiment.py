@@ -159,7 +159,7 @@ def _divide(data: ImageSet, test_set: ImageSet | None, settings: LeakSettings) -
         )
     if count < FEWEST_IMAGES:
         raise InputError(f"The budget buys only {count} images. Raise --queries to buy at least {FEWEST_IMAGES}.")
-    spare = max(FEWEST_UNLABELLED, 2 * count) if settings.unlabelled is None else settings.unlabelled
+    spare = max(FEWEST_UNLABELLED, 2 * count) if settings.unlabelled_images is None else settings.unlabelled_images
     evaluated = set(test_set.digests())
     others = [row for row in pool[count : count + spare].tolist() if digests[row] not in evaluated]
     return data.subset(torch.tensor(pool[:count].tolist() + others)), count, test_set

@@ -41,7 +41,8 @@ class Summary:
         methods = {name: self._method(curve) for name, curve in curves.items()}
         main, figures = curves[design.repeated], methods[design.repeated].curve
         leak = self._leak(main, figures) if design.lead else Gain(**Gain().model_dump())
-        planted = self._positive_control(main) if design.lead and leak["interval"][0] <= 0 else None
+        may_clear = design.lead == STRONGEST and self.experiment.settings.seeds > 1 and leak["interval"][0] <= 0
+        planted = self._positive_control(main) if may_clear else None
         serving = [self._served(main, setting) for setting in (None, *design.served) if design.served]
         results = LeakResults(
             kind="leak",

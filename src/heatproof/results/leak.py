@@ -83,7 +83,7 @@ class LeakResults(Results):
     leak: Gain
     """At the budget where the maps give most."""
     positive_control: Planted | None = None
-    """Run only where no leak was shown."""
+    """Run only where an all-clear depends on it."""
     prices: list[Price] = []
     copies: dict[str, Figures] = {}
     """Each copy that `joint` tried at the full budget."""

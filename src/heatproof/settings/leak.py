@@ -24,7 +24,7 @@ class LeakSettings(InputSettings):
         "the victim's own ancestor.",
         max_length=10,
     )
-    unlabelled: int | None = option(
+    unlabelled_images: int | None = option(
         None, "Further images of --data to choose the queries from. By default twice the budget, or 1,000.", ge=0
     )
     explainer: Any = option("gradcam", "What is served: an explainer, or none.")

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from heatproof.metrics.intervals import Interval
 from heatproof.results.audit import AuditResults
-from heatproof.results.leak import Gain, LeakResults
+from heatproof.results.leak import LeakResults
 from heatproof.results.record import Figures, Part, Record
 from heatproof.results.study import Detail, Row, StudyResults
 from heatproof.runs.reading import open_run
@@ -60,19 +61,20 @@ def _audit_rows(found: AuditResults) -> Iterator[Cells]:
 
 
 def _leak_rows(found: LeakResults) -> Iterator[Cells]:
-    def gain(figures: Gain) -> Cells:
-        low, high = np.clip(figures["interval"], -1, 1).tolist()  # a stored job's may reach further
-        return {"gain": figures.gain, "gain_low": low, "gain_high": high}
+    def gain(value: float | None, interval: Interval | None) -> Cells:
+        return {"gain": value, "gain_low": interval[0], "gain_high": interval[1]} if interval else {}
 
     most = found.settings.queries
     for method, figures in found.methods.items():
         row: Cells = {"method": method, "queries": most}
-        yield row | _numbers(figures) | (gain(found.leak) if method == found.leak.method else {})
-        yield from (row | {"queries": point["queries"]} | _numbers(point) for point in figures.curve[:-1])
+        for point in (figures, *figures.curve[:-1]):
+            yield (
+                row | _numbers(point) | {"queries": point["queries"]} | gain(point["gain"], point.intervals.get("gain"))
+            )
         yield from (row | {"pretrain_epochs": p["epochs"], "agreement": p["agreement"]} for p in figures.pretraining)
     for served in found.serving[1:]:
         kept = served.model_dump(include={"method", "queries", "agreement", "closeness", "faithfulness"})
-        yield {"served": served.setting} | kept | gain(served)
+        yield {"served": served.setting} | kept | gain(served.gain, served["interval"])
 
 
 def _published(context: Options, table: list[Options]) -> dict[str, float]:

@@ -33,6 +33,7 @@ CHECKS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(["weights", "data", "test_data", "unlabelled"], str),
     **dict.fromkeys(["explainer", "explainers"], lambda name: name == "none" or get_explainer(name)),
     **dict.fromkeys(["target", "targets"], lambda name: make_target(name, (8, 8))),
+    "backbone": lambda name: None if name == "none" else _check_model(name),
     "defense": get_defense,
     "recipe": get_attack,
     "serve": lambda name: name in MAP_ATTACKS or map_treatment(name, None, 1),
@@ -99,7 +100,7 @@ def _resolved(value: Any, folder: Path, source: str, where: tuple[str, ...] = ()
     if where[-1] not in CHECKS or value is None:
         return value
     try:
-        if where[-1] in ("explainers", "targets", "serve"):
+        if where[-1] in ("explainers", "targets", "serve", "backbone"):
             names = value if isinstance(value, list) else [] if value == "none" else [value]
             return [_checked(where[-1], name, folder) for name in names]
         return _checked(where[-1], value, folder)
