@@ -10,7 +10,7 @@ from torch import nn
 
 import heatproof as hp
 from heatproof.explainers.gradients import input_gradient
-from heatproof.extraction.adversary import TransferSet
+from heatproof.extraction.adversary import TransferSet, as_heat
 from heatproof.extraction.experiment import set_up
 from heatproof.extraction.joint import joint
 from heatproof.extraction.linear import linear
@@ -37,6 +37,12 @@ def test_sign_channels_and_scale_reach_the_adversary():
     assert bought.maps.min() == 0
     treated = experiment.adversary(4, "quantised:2").buy(torch.arange(4))
     assert (treated.attributions.shape, treated.attributions.unique().tolist()) == ((4, 3, 6, 6), [-1, 0, 1])
+
+
+def test_a_signed_map_loses_nothing_that_a_heat_map_can_hold():
+    ramp, rough = torch.linspace(-1, -0.5, 16).expand(1, 16, 16), torch.randn(1, 16, 16)
+    assert pcc(as_heat(ramp), ramp) > 0.999 < pcc(as_heat(rough), rough.abs())
+    assert torch.equal(as_heat(ramp + 1.2), ramp + 1.2)
 
 
 def test_stored_maps_that_lost_their_sign_are_bought_again():
@@ -71,7 +77,7 @@ def test_a_linear_victim_is_copied_from_200_queries_and_that_is_a_leak(example):
         labels = (images.flatten(1) @ weights.T).argmax(1)
         return labels, weights[labels].view(-1, 28, 28)
 
-    found = hp.leak(service, images[:200], 200, evaluation=images[200:], epochs=1, seeds=2, serve=[], budgets=[])
+    found = hp.leak(service, images[:200], 200, evaluation=images[200:700], epochs=1, seeds=2, serve=[], budgets=[])
     joint = found.to_dict()["methods"]["joint"]
     assert (joint["copy_name"], found.results.verdict.level) == ("linear", "leak")
     assert joint["agreement"] >= 0.99 > 0.8 > joint["no_map_agreement"]

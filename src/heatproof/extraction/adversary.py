@@ -38,7 +38,7 @@ class TransferSet:
     labels: Tensor
     scores: Tensor | None
     maps: Tensor | None
-    """N×H×W in [0, 1]: the positive part of what was served."""
+    """N×H×W in [0, 1]: what was served, as a heat map."""
     attributions: Tensor | None = None
     """N×C×H×W, with the sign, channels and scale that were served."""
     rows: Tensor | None = None
@@ -46,7 +46,8 @@ class TransferSet:
 
     @property
     def signed(self) -> bool:
-        return self.attributions is not None and bool(self.attributions.min() < 0)
+        """Beyond what the upsampling of an unsigned map may overshoot by."""
+        return self.attributions is not None and bool(self.attributions.min() < -0.1 * self.attributions.max())
 
     def without_maps(self) -> Self:
         return replace(self, maps=None, attributions=None)
@@ -98,7 +99,7 @@ class Adversary:
         served = answers.maps[:, None] if answers.attributions is None else answers.attributions
         return replace(
             transfer,
-            maps=shrunk(answers.maps[:, None].relu())[:, 0],
+            maps=shrunk(as_heat(answers.maps)[:, None])[:, 0],
             attributions=F.interpolate(served, transfer.images.shape[2:], mode="bilinear", antialias=True),
         )
 
@@ -123,6 +124,15 @@ class Adversary:
 
         logits, attributions = MAP_BUILDERS[str(self.settings.build_maps)](scorer, images, self.settings.map_queries)
         return Answers(logits.argmax(1), logits.softmax(1), to_maps(attributions.relu(), tuple(images.shape[2:])))
+
+
+def as_heat(maps: Tensor) -> Tensor:
+    """Signed maps in [0, 1]. A smooth one is only rescaled. A rough one would cancel out, so it gives its magnitude."""
+    smooth = F.avg_pool2d(maps, 3, 1, 1, count_include_pad=False).var((1, 2), keepdim=True) > 0.6 * maps.var(
+        (1, 2), keepdim=True
+    )
+    heat = to_maps(maps.where(smooth, maps.abs()), maps.shape[1:])
+    return heat.where(maps.amin((1, 2), keepdim=True) < 0, maps)
 
 
 def shrunk(images: Tensor) -> Tensor:

@@ -55,9 +55,7 @@ def open_backbones(experiment: Experiment) -> Backbones:
             backbones.missing.append(str(error))
     if named is None and experiment.inputs:  # a private hub repository is the victim itself, which no thief has
         own = experiment.inputs.model.fingerprint()
-        backbones.found = [
-            b for b in backbones.found if not (b.name.startswith("hf:") and b.model.fingerprint() == own)
-        ]
+        backbones.found = [b for b in backbones.found if not ("/" in b.name and b.model.fingerprint() == own)]
     return backbones
 
 

@@ -21,7 +21,10 @@ def linear(test_images: Tensor, transfer: TransferSet, trainer: Trainer) -> Fitt
     predictions = F.linear(test_images.flatten(1), weights, biases).argmax(1)
     maps = weights.view(-1, *test_images.shape[1:]).sum(1)
     return Fitted(
-        predictions, maps[predictions[:GALLERY_IMAGES]], right.where(held_out, torch.nan), maps[transfer.labels]
+        predictions,
+        maps[predictions[:GALLERY_IMAGES]],
+        right.where(held_out, torch.nan),
+        F.adaptive_avg_pool2d(maps, 8)[transfer.labels],
     )
 
 

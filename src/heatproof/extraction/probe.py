@@ -104,8 +104,8 @@ class Probe:
     def _hot_features(self, transfer: TransferSet) -> Tensor:
         """Each image's cells weighted by its centred map, which is all that the regression needs of that map."""
         assert transfer.rows is not None and transfer.maps is not None and transfer.attributions is not None
-        peaks = transfer.attributions.sum(1).amax((1, 2), keepdim=True).relu()
-        served = transfer.maps * F.normalize(peaks, torch.inf, dim=0, eps=1e-30)
+        low, high = transfer.attributions.sum(1).flatten(1).aminmax(dim=1)
+        served = transfer.maps * F.normalize(high - low, torch.inf, dim=0, eps=1e-30)[:, None, None]
         maps = F.adaptive_avg_pool2d(served, self.features.layer.grid)
         maps = maps - maps.mean((1, 2), keepdim=True)
         maps = maps / maps.square().mean().sqrt().clamp_min(1e-6)
