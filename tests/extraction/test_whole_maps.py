@@ -97,8 +97,9 @@ def test_the_answers_give_what_a_linear_victims_gradient_does_not(scores, scaled
 @pytest.mark.slow
 def test_the_copy_from_nothing_learns_a_signed_gradient():
     images = torch.rand(96, 1, 12, 12)
-    served = images - 0.5  # the gradient of a score that rises with contrast
-    transfer = TransferSet(images, torch.arange(96) % 2, None, served[:, 0].relu(), served)
+    labels = torch.arange(96) % 2
+    served = (images - 0.5) * (2 * labels - 1).view(-1, 1, 1, 1)  # one logit rises with contrast, and the other falls
+    transfer = TransferSet(images, labels, None, served[:, 0].abs(), served)
 
     def likeness(transfer):
         slope = input_gradient(joint(transfer, trainer(2, epochs=15)), images, transfer.labels, False)[1]

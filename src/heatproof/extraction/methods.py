@@ -86,7 +86,7 @@ def milli(transfer: TransferSet, trainer: Trainer) -> Substitute:
 
 def jacobian_queries(adversary: Adversary, trainer: Trainer) -> TransferSet:
     """PRADA's attack: from a few real images, double the set by stepping along the substitute's gradient."""
-    transfer = adversary.buy(torch.arange(max(2, adversary.affordable >> PRADA_DOUBLINGS)))
+    transfer = replace(adversary.buy(torch.arange(max(2, adversary.affordable >> PRADA_DOUBLINGS))), rows=None)
     while (left := adversary.affordable - len(transfer.images)) > 0:
         network = baseline(transfer, replace(trainer, classes=max(trainer.classes, int(transfer.labels.max()) + 1)))
         batches = zip(
