@@ -11,7 +11,7 @@ import heatproof as hp
 from heatproof.attacks.targets import make_target
 from heatproof.explainers import masking
 from heatproof.explainers.table import get_explainer
-from heatproof.metrics.maps import mse
+from heatproof.metrics.maps import mse, pcc
 
 pytestmark = pytest.mark.slow
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,7 +32,7 @@ class Recorder:
     inputs: Inputs | ServiceInputs
 
     def results(self, shard: Shard, stop: Stop | None = None) -> AuditResults:
-        summary, goals = Summary(shard, self.plan.goals, stop and stop.look), self.plan.goals
+        summary, goals = Summary(shard, self.plan.goals, stop), self.plan.goals
         digests = summary.clean_rows["digest"].to_numpy().tobytes() + summary.clean_rows["label"].to_numpy().tobytes()
         about = {"images": shard.spread.count, "data_hash": hashlib.sha256(digests).hexdigest()[:12]}
         results = AuditResults(
@@ -59,17 +60,18 @@ class Recorder:
         elif isinstance(system, ModuleSystem):
             facts |= {"speedups": getattr(system.surrogate.model, "speedups", [])}
         results.run = Part.of(**facts, batch_size=system.batch_size)
-        names = {"predictions": self._class_names.__getitem__, "rows": self.inputs.data.name}
-        names["goals"] = self.plan.goals.__getitem__
+        names: dict[str, Callable[[int], str]] = {
+            "predictions": self._class_names.__getitem__,
+            "rows": self.inputs.data.name,
+            "goals": self.plan.goals.__getitem__,
+        }
         pictures = {
             key: np.array([names[part](int(each)) for each in array])
             if (part := key.split(".")[-1]) in names
             else array
             for key, array in shard.pictures.items()
         }
-        return Record(
-            results, self._samples(Summary(shard, self.plan.goals, results.stop and results.stop.look)), pictures
-        )
+        return Record(results, self._samples(Summary(shard, self.plan.goals, results.stop)), pictures)
 
     @cached_property
     def _system_checks(self) -> list[Check]:

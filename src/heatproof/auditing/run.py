@@ -131,7 +131,7 @@ class AuditRun:
             chunks = iter(rows.split(plan.system.batch_size * BATCHES_AT_ONCE))
             for shard in [main] if eps == attacker.eps else self._shards(plan, chunks):
                 whole.merge(shard)
-            summary = Summary(whole, plan.goals, stop and stop.look)
+            summary = Summary(whole, plan.goals, stop)
             about = {"eps": eps, "noise": summary.changed("noise")["vulnerability"]}
             points.append(summary.figures(summary.worst_rows, "worst_case").model_copy(update=about))
         record.results.sweep = points

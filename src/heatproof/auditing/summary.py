@@ -10,7 +10,7 @@ from heatproof.auditing.shard import Shard
 from heatproof.auditing.tied import tied_tests
 from heatproof.metrics.figures import figures_of
 from heatproof.metrics.intervals import rate_interval, student
-from heatproof.results.audit import Controls, Curve, RadiusCurve
+from heatproof.results.audit import Controls, Curve, RadiusCurve, Stop
 from heatproof.results.record import Figures
 
 CURVE_POINTS = 100
@@ -21,18 +21,18 @@ BY_CLASS = ["correct", "unstable", "disguised", "unreliable"]
 class Summary:
     shard: Shard
     goals: list[str]
-    look: int | None = None
-    """In a run that may stop early, how many times the figures have been looked at, this time included."""
+    stop: Stop | None = None
+    """Of a run that may stop early, whose intervals widen with each look at the figures."""
 
     def figures(self, rows: pd.DataFrame, part: str, **counts: int) -> Figures:
         """Means with their intervals. Undefined values are left out."""
-        means, intervals = {}, {}
+        means, intervals, look = {}, {}, self.stop.look if self.stop else None
         for figure in figures_of(part):
             values = rows[figure.column].dropna().to_numpy(float) if figure.column in rows else np.empty(0)
             limits = figure.limits(signed="signed" in rows and bool(rows["signed"].any()))
             means[figure.name] = mean = float(np.clip(values.mean(), *limits)) if len(values) else None
             if mean is not None:
-                interval = rate_interval(mean, len(values), self.look) if figure.flag else student(values, self.look)
+                interval = rate_interval(mean, len(values), look) if figure.flag else student(values, look)
                 intervals[figure.name] = interval and np.clip(interval, *limits).tolist()
         return Figures.model_validate(means | counts | {"intervals": intervals})
 

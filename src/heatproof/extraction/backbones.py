@@ -61,7 +61,7 @@ def open_backbones(experiment: Experiment) -> Backbones:
 
 def _ancestor(victim: Classifier | None) -> list[str]:
     """The hub's network that the victim was built from."""
-    name = ((victim and victim.architecture) or {}).get("name", "")
+    name = victim.architecture.get("name", "") if victim and victim.architecture else ""
     source, _, rest = name.partition(":")
     return [name] if source in HUBS and not Path(rest.rpartition(":")[2]).exists() else []
 

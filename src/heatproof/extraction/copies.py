@@ -46,7 +46,7 @@ def held_out_rows(transfer: TransferSet, wanted: bool = True) -> Tensor:
 
 def evaluated(on_test: Iterable[Tensor], on_queries: Iterable[Tensor], labels: Tensor, held_out: Tensor) -> Fitted:
     """From batches of N×classes×h×w class activation maps, whose means are the logits."""
-    predictions, maps, right, own_maps = [], [], [], []
+    predictions, maps, right, own_maps = [], [], list[Tensor](), []
     for dense in on_test:
         predictions.append(dense.mean((2, 3)).argmax(1))
         maps.append(of_class(dense, predictions[-1]))

@@ -28,5 +28,5 @@ def read_csv(path: Path) -> pd.DataFrame:
         return pd.DataFrame()
     table = pd.read_csv(path, dtype=dict.fromkeys([*TEXT, *FLAGS], str), keep_default_na=False, na_values=[""])
     flags = {name: table[name].isin(["1", "1.0", "True"]).astype("boolean") for name in FLAGS & set(table)}
-    table = table.assign(**{name: values.mask(table[name].isna()) for name, values in flags.items()})
+    table = table.assign(**{str(name): values.mask(table[name].isna()) for name, values in flags.items()})
     return table.replace(FORMULA.replace("^", "^'"), "", regex=True)
