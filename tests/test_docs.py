@@ -39,6 +39,7 @@ def blocks(language):
     return [pytest.param(block, id=f"{page.stem}-{number}") for number, (page, block) in enumerate(found)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", blocks("python"))
 def test_python_snippets_run(block):
     names = {}
@@ -59,6 +60,7 @@ def commands(page):
     return in_blocks + re.findall(r"`heatproof ([a-z]+\s[^`]+)`", "".join(parts[::2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
 def test_commands_run(page, cli, spawn, model, images, labels):
     for number, image in enumerate(images):

@@ -18,6 +18,7 @@ from heatproof.attacks.targets import make_target
 from heatproof.metrics.maps import centre_shift, mse, top_k_overlap
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(48))
 def test_any_shape_eps_and_goal_stays_finite_and_inside_the_ball(seed):
     draw = random.Random(seed)
@@ -118,6 +119,7 @@ def test_bad_settings_are_refused(model, images, labels, options, cause):
         hp.attack(model, images, labels, **options)
 
 
+@pytest.mark.slow
 def test_batches_shrink_when_memory_runs_out(example):
     def cramped(x):
         if len(x) > room:

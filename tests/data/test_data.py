@@ -128,6 +128,7 @@ def test_an_oversized_picture_is_refused_from_its_header():
         open_data("photos")
 
 
+@pytest.mark.slow
 def test_without_labels_the_report_says_so(cli, images):
     for number, image in enumerate(images):
         save_png(image, Path("flat", f"{number}.png"))
@@ -151,6 +152,7 @@ def test_a_spreadsheets_csv_reads_as_the_clean_one(model, folder, images, text):
     assert torch.equal(data.read(), images[[2, 1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -167,6 +169,7 @@ def test_a_faulty_csv_names_the_fault(text, cause):
         open_data("list.csv")
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_page_and_the_csv(cli, images):
     for name, image in zip(["=1+1.png", "<script>a.png"], images):
         save_png(image, Path("flat", name))
@@ -181,6 +184,7 @@ def test_names_stay_text_in_the_page_and_the_csv(cli, images):
         assert not any(cell.startswith("=") for cell in cells)
 
 
+@pytest.mark.slow
 def test_datasets_and_loaders_give_what_tensors_give(model, images, labels):
     class Stream(IterableDataset):
         def __iter__(self):
@@ -207,6 +211,7 @@ def test_a_standard_set_is_read_from_a_folder_that_holds_it(images, labels):
         open_data("cifar10:sets")
 
 
+@pytest.mark.slow
 def test_100_000_images_are_read_a_batch_at_a_time(model):
     import tracemalloc
 

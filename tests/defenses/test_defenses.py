@@ -94,6 +94,7 @@ def expected_loss(name, batch):
     }[DEFENSES[name].name].mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DEFENSES)
 def test_the_loss_equals_its_formula(name):
     batch = make_batch(name)
@@ -101,6 +102,7 @@ def test_the_loss_equals_its_formula(name):
     assert sum(terms.values()).item() == pytest.approx(expected_loss(name, batch), rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("explainer", ["gradcam", "gradient"])
 @pytest.mark.parametrize("name", ["x-pgd-at", "x-trades", "x-mart", "rar", "crc", "anchor"])
 def test_map_terms_send_gradient_to_the_weights(name, explainer):
@@ -112,6 +114,7 @@ def test_map_terms_send_gradient_to_the_weights(name, explainer):
         assert all(gradient.abs().sum() > 0 for gradient in torch.autograd.grad(term, weights, retain_graph=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "recipe"), [("anchor", "auto"), *product(["x-pgd-at", "x-trades", "x-mart", "rar"], ["auto", "paper"])]
 )

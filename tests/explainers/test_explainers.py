@@ -18,6 +18,7 @@ def few_samples(name):
     return {"samples": 12} if "samples" in EXPLAINERS[name].options else {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPLAINERS)
 def test_maps_are_scaled_and_do_not_depend_on_the_batch(model, images, name):
     images = images[..., :24]
@@ -57,12 +58,14 @@ def test_gradient_maps_equal_captums(name, peer, options):
     assert torch.allclose(hp.explain(net, images, name), scaled(expected.abs().sum(1)), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_smoothgrad_correlates_with_captums(model, images):
     tunnel = attr.NoiseTunnel(attr.Saliency(model))
     expected = tunnel.attribute(images, nt_samples=128, stdevs=0.1, target=model(images).argmax(1))
     assert pcc(hp.explain(model, images, "smoothgrad", samples=128), expected[:, 0]).min() > 0.95
 
 
+@pytest.mark.slow
 def test_lime_correlates_with_limes(model, images):
     from lime.lime_image import LimeImageExplainer
 
@@ -114,6 +117,7 @@ def own_numpy_map(model, images, classes):
     return F.avg_pool2d(own_saliency(model, images, classes).abs(), 4)[:, 0].detach().numpy()
 
 
+@pytest.mark.slow
 def test_a_users_explainer_works_wherever_a_built_in_does(model, images, labels, example):
     assert torch.allclose(hp.explain(model, images, own_saliency), hp.explain(model, images, "gradient"), atol=1e-6)
     for function, by_transfer in ((own_saliency, False), (own_numpy_map, True)):

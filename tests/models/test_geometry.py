@@ -88,6 +88,7 @@ BEFORE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BEFORE)
 def test_what_the_model_does_to_the_image_is_undone(name):
     assert_on_the_patches(Net(lambda x, net: net(BEFORE[name](x)), net=detector()))
@@ -126,6 +127,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_any_layout_is_read_as_the_image(name):
     arrange, channel_axis = LAYOUTS[name]
@@ -139,6 +141,7 @@ def test_any_layout_is_read_as_the_image(name):
     assert_on_the_patches(hp.Classifier(net, layer="parts.layer"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run",
     [

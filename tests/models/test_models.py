@@ -136,6 +136,7 @@ class OddHead(Wrapped):
         return self.head(self, self.norm(self.conv(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "head",
     [

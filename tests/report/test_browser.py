@@ -25,6 +25,7 @@ def browser():
         yield playwright.chromium.launch(executable_path=path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RECORDS)
 def test_a_page_opens_with_its_verdict_fits_the_window_and_needs_no_network(browser, example, kind):
     record = RECORDS[kind](*example)

@@ -8,6 +8,7 @@ from helpers import results
 from markupsafe import escape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stored", sorted((Path(__file__).parents[1] / "format-1").iterdir()), ids=lambda path: path.name
 )

@@ -4,6 +4,7 @@ import torch
 import heatproof as hp
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["mps", "mps:0", torch.device("mps"), "meta"], ids=str)
 def test_other_kinds_of_device_are_refused_before_any_work(model, images, labels, device):
     with pytest.raises(hp.InputError, match="runs on the CPU and on CUDA"):

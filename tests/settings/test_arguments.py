@@ -32,6 +32,7 @@ def test_a_mean_of_text_is_named(model, mean):
         hp.Classifier(model.module, mean)
 
 
+@pytest.mark.slow
 def test_numpy_values_pass_for_pythons(model, images):
     record = hp.audit(model, images, goals="po", steps=1, sweep=np.array([2 / 255]), tuned=np.False_, seed=np.int64(1))
     assert len(record.to_dict()["sweep"]) == 2

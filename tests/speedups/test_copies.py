@@ -47,6 +47,7 @@ def fast_bfloat16(monkeypatch):
     monkeypatch.setattr(copies, "has_fast_bfloat16", lambda device: True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faulty", [0, 1, 2])
 @pytest.mark.parametrize("used", [0, 1, 2])
 def test_a_speed_up_is_dropped_if_it_spoils_a_derivative_that_is_used(colour, faulty, used):

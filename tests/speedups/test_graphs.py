@@ -69,8 +69,8 @@ def recorded(monkeypatch):
 class SteadySchedule(Schedule):
     """On the CPU the rate is a Python number, which a recording would freeze."""
 
-    def set_rate(self, *_):
-        pass
+    def scheduler(self, optimiser, *_):
+        return torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1)
 
 
 def trained(factor, repeatable):

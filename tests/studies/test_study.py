@@ -77,6 +77,7 @@ def test_every_preset_expands(preset, scale):
     assert all(jobs.index(needed) < at for at, job in enumerate(jobs) for needed in job.needs.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -158,10 +159,11 @@ def test_keys_follow_a_file_that_the_model_imports(monkeypatch):
     assert key(0.1) == key("1 / 10") != key(0.2)
 
 
-def test_jobs_keep_the_keys_of_release_0_3_1_except_audits_and_leaks():
+def test_jobs_keep_the_keys_of_release_0_3_1_unless_their_method_has_changed():
     old = json.loads((STORED / "keys.json").read_text())
     jobs = [job for job in expand(read_study(str(STORED / "keys.toml"))) if job.kind != "audit"]
-    assert {str(job): job.key == old[str(job)] for job in jobs} == {name: not name.startswith("leak") for name in old}
+    changed = {name for name in old if name.startswith("leak") or "x-trades" in name}
+    assert {str(job) for job in jobs if job.key != old[str(job)]} == changed
 
 
 @pytest.mark.slow

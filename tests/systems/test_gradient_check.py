@@ -14,6 +14,7 @@ def errors(model, images, explainer="gradcam"):
     return check.prediction_error(), check.map_error()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

@@ -12,6 +12,7 @@ from heatproof.attacks.goals import GOALS
 from heatproof.attacks.masks import MaskSearch
 from heatproof.attacks.queries import QuerySearch
 from heatproof.attacks.searches import MOST_WRONG_CLASSES, FlipSearch, MapSearch, best_suited_classes
+from heatproof.attacks.sketch import Sketch
 from heatproof.systems.base import System
 from heatproof.systems.gradient_check import TOLERATED_ERROR
 from heatproof.systems.module import ModuleSystem
@@ -38,6 +39,11 @@ def rounds_for(name: str) -> list[Round]:
     opening = MapSearch("wanted", 0.6, "draw" if goal.explanation == "match" else "anticorrelate", restart=0)
     bolder = MapSearch("held", 1.5, "invert")
     longer = [Round("twice as long, while that helps", MapSearch("held", 0.6, length=2), _still_gaining)] * 3
+    rate, begun = 0.2 if goal.explanation == "keep" else 0.5, _aimed if goal.prediction == "change" else _every
+    sketch = [
+        Round("a short fit of the map's cells", Sketch(rate), begun),
+        Round("touch up what that reached", Sketch(0.4 * rate, afresh=False), _rough),
+    ]
     if goal.explanation == "ignore":
         return [Round("APGD on cross-entropy", FlipSearch(), _missed)] + [
             Round(f"APGD toward wrong class {rank}", FlipSearch(rank, 1 if rank < 3 else 0.25), _missed_with(rank))
@@ -45,6 +51,7 @@ def rounds_for(name: str) -> list[Round]:
         ]
     if goal.explanation == "keep":
         return [
+            *sketch,
             Round("make a wrong class draw the clean map", MapSearch("wanted", 0.3, "draw", restart=0), _aimed),
             Round("take po's image where the prediction held", Borrow("po"), _missed),
             Round("mend the map of the class that won", MapSearch("held", 0.3), _only_map_left),
@@ -52,12 +59,14 @@ def rounds_for(name: str) -> list[Round]:
         ]
     if goal.prediction == "keep":
         return [
-            Round("attack the predicted class's map", opening, _every),
+            *sketch,
+            Round("attack the predicted class's map", opening, _unsettled),
             Round("bolder steps from a new start", replace(bolder, restart=1), _unsettled),
             *longer,
         ]
     if goal.prediction == "change":
         return [
+            *sketch,
             Round("attack a wrong class's map, and make it win", opening, _aimed),
             Round("take po's image where the prediction held", Borrow("po"), _missed),
             Round("bolder steps on the class that won", bolder, _only_map_left),
@@ -149,6 +158,14 @@ def _every(state: State) -> Tensor:
 
 def _unsettled(state: State) -> Tensor:
     return state.result.unsettled
+
+
+def _rough(state: State) -> Tensor:
+    """Images that a sketch has won or nearly won, but not as well as it might."""
+    result = state.result
+    nearly = result.history.scores.distance[:, 0] - result.score.distance > 0.1
+    begun = (result.success | (nearly & ~_missed(state))) & (result.history.steps > 0)
+    return begun & ~result.criterion.is_near_best(result.best)
 
 
 def _held(state: State) -> Tensor:

@@ -101,10 +101,17 @@ class Criterion(PerImage):
 
     def is_settled(self, found: Outputs) -> Tensor:
         """The attacker has won so plainly that more search would not change the verdict."""
-        distance, tau = mse(found.maps, self.reference), self.attacker.target.tau or MOVED_MSE
+        distance, target = mse(found.maps, self.reference), self.attacker.target
         inverted = (distance > 0.25) | (pcc(found.maps, self.reference) < 0)
-        won = {"keep": distance < 0.001, "disrupt": inverted, "match": distance < tau / 3}
+        drawn = distance < target.nearest + ((target.tau or MOVED_MSE) - target.nearest) / 3
+        won = {"keep": distance < 0.001, "disrupt": inverted, "match": drawn}
         return won.get(self.goal.explanation, True) & self.prediction_as_wanted(found.predictions)
+
+    def is_near_best(self, found: Outputs) -> Tensor:
+        """More search would hardly change the figures either."""
+        distance = mse(found.maps, self.reference)
+        near = {"keep": distance < 5e-4, "disrupt": distance > 0.35}
+        return near.get(self.goal.explanation, distance < self.attacker.target.nearest + 0.01)
 
     def wanted_classes(self) -> Tensor:
         """The class to aim the prediction at."""

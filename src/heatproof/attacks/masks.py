@@ -23,14 +23,20 @@ from heatproof.systems.base import Outputs
 from heatproof.systems.module import ModuleSystem
 from heatproof.systems.surrogate import loss_gradient
 
-MASKS_PER_STEP = 16
+MASKS_PER_STEP, BRIGHT_SHARE = 16, 0.7
+LENGTH = 2.5
+"""As a share of the attacker's steps."""
+TEMPERATURE = 3
+"""Masks that are already on the right side keep some pull, since the next step draws others."""
 
 
 class MaskLoss(Objective):
     def __init__(self, system: ModuleSystem, criterion: Criterion, classes: Tensor, key: object) -> None:
         self.system, self.criterion, self.classes, self.key, self.steps = system, criterion, classes, key, count()
         self.penalty = MarginPenalty(criterion.batch.clean.logits, classes)
-        reference = -criterion.reference if criterion.goal.explanation == "disrupt" else criterion.reference
+        reference = criterion.reference
+        if criterion.goal.explanation == "disrupt":  # a bright map with a hole lies further off than the negative
+            reference = (reference <= reference.flatten(1).quantile(BRIGHT_SHARE, 1)[:, None, None]).to(reference)
         self.wanted = reference - reference.mean((1, 2), keepdim=True)
 
     def __call__(self, images: Tensor, progress: float) -> Iterate:
@@ -55,7 +61,7 @@ class MaskLoss(Objective):
         for at, weights in zip(numbers.split(size), coverage.split(size)):
             logits = self.system.surrogate.logits(masking.apply(image, at))
             odds = logits[:, label] - logits.index_fill(1, label, -torch.inf).logsumexp(1)
-            slope += loss_gradient(weights.abs() * F.softplus(-weights.sign() * odds), image)
+            slope += loss_gradient(weights.abs() * F.softplus(-weights.sign() * odds, beta=1 / TEMPERATURE), image)
         return slope
 
 
@@ -70,4 +76,5 @@ class MaskSearch(Search[ModuleSystem]):
         batch, classes = criterion.batch, best.predictions if self.explained == "held" else criterion.wanted_classes()
         loss = MaskLoss(system, criterion, classes, (batch.attacker.settings.seed, self.number))
         start = best.images if self.number else batch.random_start(0.25, "masks")
-        return descend(loss, AveragingSigns(self.rate), batch.ball, start, 2 * batch.attacker.steps, True).images
+        steps = round(LENGTH * batch.attacker.steps)
+        return descend(loss, AveragingSigns(self.rate), batch.ball, start, steps, True).images

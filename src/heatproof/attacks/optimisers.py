@@ -61,6 +61,12 @@ class BriskAdam(AnnealedAdam):
     MEMORY, FALL = 0.5, 0.75
 
 
+class NimbleAdam(BriskAdam):
+    """For a search too short to outlast a long momentum."""
+
+    MOMENTUM = 0.7
+
+
 class AveragingSigns(Optimiser):
     """For noisy gradients: steps along a long average of them, with a size that falls by cosine."""
 

@@ -23,7 +23,7 @@ from heatproof.models.inputs import Inputs, Model, prepare, ready
 from heatproof.results.audit import AuditResults, figure_ranges
 from heatproof.results.gate import parse_conditions
 from heatproof.results.record import Part, Record
-from heatproof.runtime.cluster import Cluster
+from heatproof.runtime.cluster import Cluster, require_ray_device
 from heatproof.runtime.progress import Progress, silent
 from heatproof.runtime.state import isolated
 from heatproof.settings.attack import AuditSettings
@@ -62,6 +62,8 @@ def audit(
     started, settings = time.perf_counter(), AuditSettings.of(options | {"goals": goals})
     conditions, kept = parse_conditions(gates, figure_ranges(settings.goals)), Path(workdir) if workdir else None
     folder, records = _image_folder(save_images, kept), dict[str, Record[AuditResults]]()
+    if settings.ray:
+        require_ray_device(settings.device or "auto")
     with isolated(settings.seed), ExitStack() as stack:
         if is_service(model):
             store = stack.enter_context(closing(Store(kept / "answers.sqlite"))) if kept else None

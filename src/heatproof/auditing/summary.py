@@ -64,12 +64,8 @@ class Summary:
 
     def by_class(self, names: list[str]) -> dict[str, Figures]:
         """The weakest first."""
-        classes = self.worst_rows[BY_CLASS].groupby(self.clean_rows["label"].set_axis(self.worst_rows.index))
-        found = {}
-        for number in (
-            classes.mean()[["unreliable", "disguised"]].sum(axis=1).sort_values(ascending=False, kind="stable").index
-        ):
-            rows = classes.get_group(number)
+        classes, found = self.worst_rows[BY_CLASS].join(self.clean_rows["label"]).groupby("label"), {}
+        for number, rows in sorted(classes, key=lambda each: -each[1][["unreliable", "disguised"]].mean().sum()):
             figures = self.figures(rows, "worst_case", images=len(rows)).model_dump(exclude_none=True)
             found[names[number] + f" ({number})" * (names.count(names[number]) > 1)] = Figures.of(**figures)
         return found
