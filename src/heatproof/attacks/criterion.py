@@ -25,6 +25,8 @@ class Attacker:
     target_class: int | None = None
     queries: int = 0
     """What one search by queries may spend on an image."""
+    hasty: bool = False
+    """It leaves an image at the first success, however narrow."""
 
 
 class Batch(PerImage):
@@ -101,6 +103,8 @@ class Criterion(PerImage):
 
     def is_settled(self, found: Outputs) -> Tensor:
         """The attacker has won so plainly that more search would not change the verdict."""
+        if self.attacker.hasty:
+            return self.is_adversarial(found)
         distance, target = mse(found.maps, self.reference), self.attacker.target
         inverted = (distance > 0.25) | (pcc(found.maps, self.reference) < 0)
         drawn = distance < target.nearest + ((target.tau or MOVED_MSE) - target.nearest) / 3
@@ -109,6 +113,8 @@ class Criterion(PerImage):
 
     def is_near_best(self, found: Outputs) -> Tensor:
         """More search would hardly change the figures either."""
+        if self.attacker.hasty:
+            return self.is_adversarial(found)
         distance = mse(found.maps, self.reference)
         near = {"keep": distance < 5e-4, "disrupt": distance > 0.35}
         return near.get(self.goal.explanation, distance < self.attacker.target.nearest + 0.01)

@@ -27,7 +27,7 @@ from heatproof.settings.attack import AuditSettings
 from heatproof.systems.module import ModuleSystem
 from heatproof.systems.service_inputs import ServiceInputs
 
-FEWEST_IMAGES, QUICK_STEPS = 8, 4
+FEWEST_IMAGES, QUICK_STEPS = 8, 20
 QUICK_GOALS = {"disguise": "ep", "move": "pp-untargeted"}
 
 
@@ -79,7 +79,8 @@ class AuditRun:
         extras = self.plan.radius or self.plan.save_images or self.settings.sweep or attacker.settings.recipe != "auto"
         if not isinstance(system, ModuleSystem) or not goals or by_goal or extras:
             return None
-        system, attacker = replace(system, gradient_check=None), replace(attacker, steps=QUICK_STEPS)
+        system = replace(system, gradient_check=None)
+        attacker = replace(attacker, steps=min(QUICK_STEPS, attacker.steps), hasty=True)
         plan = replace(self.plan, system=system, attacker=attacker, goals=goals)
         (shard,) = audit_shards(plan, self.inputs, iter([order[:FEWEST_IMAGES]]), lambda *_: None, self.workdir)
         recorder = Recorder(plan, self.inputs)

@@ -28,7 +28,8 @@ class StoredShards:
         """The user's code counts by what it does on the probe images."""
         attacker, systems = plan.attacker, [each for each in (plan.system, plan.reference) if each]
         settings = attacker.settings.model_copy(update={"time": None, "until_decided": False})
-        parts = [__version__, settings.key(), attacker.eps, attacker.steps, plan.goals, bool(plan.save_images)]
+        parts = [__version__, settings.key(), attacker.eps, attacker.steps, attacker.hasty]
+        parts += [plan.goals, bool(plan.save_images)]
         for system in systems:
             assert isinstance(system, ModuleSystem)
             found = system(probe)
