@@ -6,8 +6,11 @@ import torch
 from helpers import failed_checks, results
 
 import heatproof as hp
+from heatproof.data.preprocessing import Preprocessing
+from heatproof.data.sources import open_data
 from heatproof.extraction import backbones
 from heatproof.extraction.experiment import set_up
+from heatproof.extraction.features import Features
 from heatproof.extraction.prices import prices
 from heatproof.extraction.selection import choose_queries
 from heatproof.extraction.statistics import clearly_beats, gain_interval
@@ -15,7 +18,8 @@ from heatproof.models.zoo import build
 from heatproof.results.gate import closing_reasons, parse_conditions
 from heatproof.results.leak import figure_ranges
 from heatproof.results.record import Figures
-from heatproof.settings.leak import DEFAULT_BACKBONE, LeakSettings
+from heatproof.runtime.progress import silent
+from heatproof.settings.leak import DEFAULT_BACKBONES, LeakSettings
 
 
 def gate(condition, found):
@@ -80,10 +84,10 @@ def test_an_all_clear_needs_the_planted_leak_found_and_a_narrow_interval(model, 
 
 @pytest.mark.slow
 def test_without_a_backbone_the_headline_says_so_and_no_gate_opens(monkeypatch):
-    def offline(name):
+    def offline(name, shape):
         raise hp.InputError(f"Could not load {name}: no network")
 
-    monkeypatch.setattr(backbones, "load", offline)
+    monkeypatch.setattr(backbones, "_load", offline)
     images, quick = torch.rand(30, 3, 8, 8), {"epochs": 1, "seeds": 2, "serve": [], "budgets": []}
     found = hp.leak(colour_service, images, **quick)
     assert "backbone could not be had" in found.results.verdict.headline
@@ -95,8 +99,8 @@ def test_without_a_backbone_the_headline_says_so_and_no_gate_opens(monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "named", "expected", "size"),
     [
-        ((3, 32, 32), None, ["timm:mine", DEFAULT_BACKBONE], (160, 160)),
-        ((3, 100, 128), None, ["timm:mine", DEFAULT_BACKBONE], (100, 128)),
+        ((3, 32, 32), None, ["timm:mine", *DEFAULT_BACKBONES], (160, 160)),
+        ((3, 100, 128), None, ["timm:mine", *DEFAULT_BACKBONES], (100, 128)),
         ((3, 448, 224), "timm:other", ["timm:other"], (224, 112)),
         ((3, 32, 32), "none", [], None),
         ((1, 28, 28), None, [], None),
@@ -104,12 +108,21 @@ def test_without_a_backbone_the_headline_says_so_and_no_gate_opens(monkeypatch):
 )
 @pytest.mark.slow
 def test_which_backbones_are_tried_and_at_what_size(monkeypatch, shape, named, expected, size):
-    monkeypatch.setattr(backbones, "load", lambda _: build({"name": "small-cnn"}, False))
+    monkeypatch.setattr(backbones, "_load", lambda *_: build({"name": "small-cnn"}, False))
     victim = build({"name": "small-cnn", "channels": shape[0]}, False)
     victim.architecture = {"name": "timm:mine"}
     experiment = set_up(victim, torch.rand(10, *shape), None, LeakSettings(backbone=named), None)
     found = backbones.open_backbones(experiment).found
     assert [(each.name, each.preprocessing.size) for each in found] == [(name, size) for name in expected]
+
+
+@pytest.mark.slow
+def test_a_transformer_gives_its_class_token_too_and_its_cells_still_average_to_the_features():
+    model = build({"name": "timm:test_vit", "size": (32, 32), "classes": 2}, False).eval()
+    images = open_data(torch.rand(12, 3, 32, 32))
+    found = Features(backbones.Backbone("vit", model, Preprocessing((32, 32))), images, images, silent)
+    assert found.pooled.shape == (24, 2 * model.module.embed_dim)
+    torch.testing.assert_close(found.cells(torch.arange(24)).mean((1, 2)), found.pooled)
 
 
 def test_queries_cover_every_cluster_first_and_then_seek_the_boundary():

@@ -12,8 +12,9 @@ from heatproof.extraction.adversary import LARGEST_SIDE
 from heatproof.extraction.experiment import Experiment
 from heatproof.models.classifier import Classifier
 from heatproof.models.loading import load
-from heatproof.models.zoo import HUBS
-from heatproof.settings.leak import DEFAULT_BACKBONE
+from heatproof.models.zoo import HUBS, build
+from heatproof.runtime.state import isolated
+from heatproof.settings.leak import DEFAULT_BACKBONES
 
 NOTHING = "none"
 SMALL_SIDE, ENLARGED_SIDE, USUAL_SIDE = 96, 160, 224
@@ -43,11 +44,11 @@ def suits_a_backbone(shape: torch.Size) -> bool:
 def open_backbones(experiment: Experiment) -> Backbones:
     """One that the user named must load. A default one that does not is noted, and forbids an all-clear."""
     shape, named, backbones = experiment.pool.read(slice(1)).shape[1:], experiment.settings.backbone, Backbones()
-    defaults = [*_ancestor(experiment.model), DEFAULT_BACKBONE] if suits_a_backbone(shape) else []
+    defaults = [*_ancestor(experiment.model), *DEFAULT_BACKBONES] if suits_a_backbone(shape) else []
     for name in dict.fromkeys(defaults if named is None else named):
         try:
             if name != NOTHING:
-                model = load(name).on(experiment.device)
+                model = _load(name, shape).on(experiment.device)
                 backbones.found.append(Backbone(name, model, _preprocessing(name, model, shape)))
         except InputError as error:
             if named is not None:
@@ -59,6 +60,21 @@ def open_backbones(experiment: Experiment) -> Backbones:
     return backbones
 
 
+def _load(name: str, shape: torch.Size) -> Classifier:
+    """timm can build a transformer for another size than its own, and put a head on a network that has none."""
+    if name.startswith("timm:") and "/" not in name:
+        with suppress(InputError), isolated(0):
+            return build({"name": name, "classes": 2, "size": _size(shape, USUAL_SIDE)}, pretrained=True).eval()
+    return load(name)
+
+
+def _size(shape: torch.Size, longest: int) -> tuple[int, int]:
+    """The images' own size where that suits the network, since a victim descended from it saw them so."""
+    side = max(shape[1:])
+    scale = min(ENLARGED_SIDE if side < SMALL_SIDE else side, longest) / side
+    return max(1, round(shape[1] * scale)), max(1, round(shape[2] * scale))
+
+
 def _ancestor(victim: Classifier | None) -> list[str]:
     """The hub's network that the victim was built from."""
     name = victim.architecture.get("name", "") if victim and victim.architecture else ""
@@ -67,10 +83,8 @@ def _ancestor(victim: Classifier | None) -> list[str]:
 
 
 def _preprocessing(name: str, model: Classifier, shape: torch.Size) -> Preprocessing:
-    """The images' own size where that suits the network, since a victim descended from it saw them so."""
-    native, side = model.preprocessing.size, max(shape[1:])
-    scale = min(ENLARGED_SIDE if side < SMALL_SIDE else side, max(native or [USUAL_SIDE])) / side
-    own = max(1, round(shape[1] * scale)), max(1, round(shape[2] * scale))
+    native = model.preprocessing.size
+    own = _size(shape, max(native or [USUAL_SIDE]))
     for size in dict.fromkeys([own, native or own]):
         preprocessing = Preprocessing(size, None, "bicubic", model.preprocessing.channels)
         with suppress(Exception):  # a transformer may take only its own size

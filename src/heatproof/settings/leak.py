@@ -8,7 +8,8 @@ from heatproof.settings.base import Count, InputSettings, Positive, Several, one
 
 MOST_SEEDS, MOST_EPOCHS, MOST_PASSES = 1000, 100_000, 100_000
 DEFAULT_QUERIES, DEFAULT_MAX_SEEDS = 8000, 24
-DEFAULT_BACKBONE = "timm:resnet18.a1_in1k"
+DEFAULT_BACKBONES = ("timm:vit_small_patch14_dinov2.lvd142m", "timm:resnet18.a1_in1k")
+"""The first has the better features, and the second a last stage that is cheap to fine-tune."""
 
 Epochs = Annotated[Positive, Field(le=MOST_EPOCHS)]
 
@@ -20,8 +21,8 @@ class LeakSettings(InputSettings):
     )
     backbone: Several[str] | None = option(
         None,
-        f"The public networks that joint starts from, as a,b; or none. For colour pictures, {DEFAULT_BACKBONE} and "
-        "the victim's own ancestor.",
+        "The public networks that joint starts from, as a,b; or none. For colour pictures, the victim's own ancestor, "
+        "DINOv2-S and a ResNet-18.",
         max_length=10,
     )
     unlabelled_images: int | None = option(
