@@ -155,3 +155,6 @@ def test_prices_and_rate_limits_are_read_off_the_curve():
     found = prices([point(q, agreement=real, no_map_agreement=none) for q, real, none in rows], True)
     assert [(each.with_maps, each.without_maps) for each in found] == [(32, 128), (64, 256), (None, None)]
     assert [(each.rate_limit, each.rate_limit_without_maps) for each in found] == [(16, 64), (16, 64), (64, 256)]
+    noisy = [point(queries, agreement=share) for queries, share in ((16, 0.6), (64, 0.7), (256, 0.75))]
+    noisy[1].intervals["agreement"] = 0.4, 1.0
+    assert prices(noisy, False)[0].rate_limit == 256

@@ -18,6 +18,8 @@ JOINT_SCHEDULE = replace(PAPER_SCHEDULE, epochs=45, optimiser="muon")
 MAP_WEIGHT, PAINTING_WEIGHT, REGION_WEIGHT = 4.0, 2.0, 0.4
 GRADIENT_WEIGHT = 20.0
 SPARED_EVERY = 8
+SMALLEST_BATCH = 16
+"""Few queries in large batches would give too few steps to learn from the maps."""
 
 
 class Trust:
@@ -88,5 +90,7 @@ def joint(transfer: TransferSet, trainer: Trainer) -> Substitute:
         surprise = -of_class(dense.log_softmax(1), batch.labels)
         return terms | {"region": REGION_WEIGHT * (surprise * heat).sum() / heat.sum().clamp_min(1e-6)}
 
-    trainer.fit(nn.ModuleList([network, painter]), transfer, losses, JOINT_SCHEDULE, trainer.epochs)
+    batch_size = min(JOINT_SCHEDULE.batch_size, max(SMALLEST_BATCH, len(transfer.images) // 8))
+    schedule = replace(JOINT_SCHEDULE, batch_size=batch_size)
+    trainer.fit(nn.ModuleList([network, painter]), transfer, losses, schedule, trainer.epochs)
     return network

@@ -1,6 +1,7 @@
 """The owner's question: how many queries buy a good copy, and so how many may a client have?"""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
@@ -34,9 +35,10 @@ def prices(curve: Sequence[Figures], has_maps: bool) -> list[Price]:
         return queries_to_reach(level, budgets, [max(point[name] for name in figures) for point in curve])
 
     def limit(level: float, *figures: str) -> int:
-        """The last budget before any interval reaches the level."""
-        unsafe = (at for at, point in enumerate(curve) if any(point.intervals[name][1] >= level for name in figures))  # type: ignore[index]
-        return [0, *budgets][next(unsafe, len(budgets))]
+        """The last budget whose interval lies under the level. Fewer queries buy no more, however noisy their mean."""
+        short = takewhile(lambda point: all(point[name] < level for name in figures), curve)
+        safe = [point for point in short if all(point.intervals[name][1] < level for name in figures)]  # type: ignore[index]
+        return safe[-1]["queries"] if safe else 0
 
     return [
         Price(

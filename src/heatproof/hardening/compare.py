@@ -53,7 +53,7 @@ def harden_and_audit(
     tuned = fine_tune(original, training, validation=validation, workdir=workdir, progress=progress, **options)
     fitted, eps = tuned.record.results, dict(tuned.record.results.settings)["eps"]
     shared = {name: getattr(settings, name) for name in ("target", "seed", "device")} | {"explainer": explainer}
-    shared |= {"eps": eps, "goals": own.audit_goals, "steps": own.audit_steps, "tau": own.tau}
+    shared |= {"eps": eps, "goals": own.audit_goals, "steps": own.audit_steps, "tau": own.tau, "workdir": workdir}
     before = _whole_audit(
         original, audited, progress=lambda goal, done: progress(f"audit before: {goal}", done), **shared
     )
