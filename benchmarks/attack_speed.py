@@ -3,26 +3,25 @@
 from functools import partial
 
 import torch
-from common import cifar10, fastest, print_row, resnet20, timed
-from plain_loop import SQUARE, logits_and_maps, paper_attack
+from common import CHECKPOINTS, cifar10, fastest, print_row, resnet20, timed
+from plain_loop import logits_and_maps, paper_attack, square
 
 import heatproof as hp
 from heatproof.attacks.goals import GOALS
+from heatproof.models.inputs import prepare
 from heatproof.runtime.devices import has_fast_bfloat16
 
-LADDER = (8, 12, 16, 20, 24, 28, 32, 40, 48)
+LADDER = (8, 12, 16, 20, 24, 30, 36, 42, 48, 64)
 FLOP_PER_STEP = 164e6
 """A ResNet-20's forward pass and input gradient, for one image."""
 
 
-def to_equal_strength(count, device, goals):
-    """`auto` gets the quickest of the step counts that match the plain loop on both the prediction and the map.
-
-    That need not be the fewest, since images that hold out against a short round get further ones.
-    """
+def to_equal_strength(count, device, goals, name="undefended", data=None):
+    """`auto` gets the fewest steps that match the plain loop on both the prediction and the map."""
     torch.manual_seed(0)
-    model = resnet20().to(device).requires_grad_(False)
-    images, labels = (part.to(device) for part in cifar10(count * 5 // 4))
+    model = (resnet20(name) if name in CHECKPOINTS else hp.load(name)).to(device).requires_grad_(False)
+    sample = data and prepare(model, data, limit=2 * count).data
+    images, labels = (part.to(device) for part in ((sample.read(), sample.labels) if data else cifar10(2 * count)))
     correct = (model(images).argmax(1) == labels).nonzero()[:count, 0]
     images, labels = images[correct], labels[correct]
     paper_attack(model, images, labels, "ep", steps=2)
@@ -34,17 +33,12 @@ def to_equal_strength(count, device, goals):
         strength = partial(_strength, model, images, labels, goal)
         attacked, slow = timed(partial(paper_attack, model, images, labels, name))
         found, default = timed(partial(hp.attack, model, images, labels, name))
-        theirs, matching = strength(attacked), {}
+        theirs, equal = strength(attacked), ("none", "", "")
         for steps in LADDER:
-            attack = partial(hp.attack, model, images, labels, name, steps=steps)
-            short, seconds = timed(attack)
+            short, seconds = timed(partial(hp.attack, model, images, labels, name, steps=steps))
             if all(ours >= other for ours, other in zip(strength(short.images), theirs)):
-                matching[seconds] = steps, attack
-        equal = "none", "", ""
-        if matching:
-            steps, attack = matching[min(matching)]
-            seconds = timed(attack)[1]  # afresh, or the luckiest of several timings would count
-            equal = steps, seconds, slow / seconds
+                equal = steps, seconds, slow / seconds
+                break
         print_row(name, _shown(theirs), slow, _shown(strength(found.images)), default, slow / default, *equal)
 
 
@@ -69,7 +63,7 @@ def _strength(model, images, labels, goal, attacked):
     """Higher is stronger in both."""
     clean, (logits, maps) = logits_and_maps(model, images)[1], logits_and_maps(model, attacked)
     met = ((logits.argmax(1) == labels) == (goal.prediction == "keep")) | (goal.prediction == "ignore")
-    distance = (maps - (SQUARE.to(maps) if goal.explanation == "match" else clean)).square().mean().item()
+    distance = (maps - (square(images) if goal.explanation == "match" else clean)).square().mean().item()
     return met.float().mean().item(), distance if goal.explanation == "disrupt" else -distance
 
 

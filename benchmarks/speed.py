@@ -17,12 +17,16 @@ def main():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--goals", nargs="+", help="for the attack part")
+    parser.add_argument("--images", type=int, help="for the attack part")
+    parser.add_argument("--model", default="undefended", help="for the attack part: defended, or any with --data")
+    parser.add_argument("--data")
     parser.add_argument("--races", nargs="+", help="some of those in peers.py")
     parser.add_argument("--everything", action="store_true", help="every feature on every workload")
     given = parser.parse_args()
     device, workloads = given.device, [WORKLOADS[name] for name in given.workloads]
+    count = given.images or (4096 if device == "cuda" else 96)
     parts = {
-        "attack": lambda: attack_speed.to_equal_strength(4096 if device == "cuda" else 96, device, given.goals),
+        "attack": lambda: attack_speed.to_equal_strength(count, device, given.goals, given.model, given.data),
         "step": lambda: attack_speed.step_rate(device),
         "training": lambda: training_speed.epochs(device),
         "peers": lambda: peers.race(workloads, device, given.races),
