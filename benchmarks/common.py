@@ -39,11 +39,13 @@ def plain(model):
 
 
 def timed(work):
-    started = time.perf_counter()
+    """On one thread the processor's time counts, which other jobs on the machine do not disturb."""
+    clock = time.process_time if torch.get_num_threads() == 1 and not torch.cuda.is_available() else time.perf_counter
+    started = clock()
     result = work()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return result, time.perf_counter() - started
+    return result, clock() - started
 
 
 def fastest(works, repeats=2):

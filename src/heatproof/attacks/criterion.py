@@ -112,9 +112,9 @@ class Criterion(PerImage):
         return won.get(self.goal.explanation, True) & self.prediction_as_wanted(found.predictions)
 
     def is_near_best(self, found: Outputs) -> Tensor:
-        """More search would hardly change the figures either."""
-        if self.attacker.hasty:
-            return self.is_adversarial(found)
+        """More search would hardly change the figures either. Whoever asks for few steps does not want the best."""
+        if self.attacker.steps < Attacker.steps:
+            return self.is_settled(found)
         distance = mse(found.maps, self.reference)
         near = {"keep": distance < 5e-4, "disrupt": distance > 0.35}
         return near.get(self.goal.explanation, distance < self.attacker.target.nearest + 0.01)
