@@ -87,18 +87,18 @@ class Search(Attack[S]):
         return result
 
     def _evaluated(self, system: S, result: AttackResult, rows: Tensor, found: Descent) -> AttackResult:
-        if found.trace and found.steps is not None:
-            # A search wins a prediction only by a safe margin, which is no gain where the model had given way already.
-            before = result.history.scores[rows, -1:].best(result.score[rows, None])
-            trace = found.trace.best(before) if self.keeps_best else found.trace
-            result = replace(result, history=result.history.extended(rows, trace, found.steps))
-        ball = result.criterion.batch.ball[rows]
+        ball, earlier = result.criterion.batch.ball[rows], result.score[rows, None]
         outputs = system(ball.snap(ball.project(found.images.detach())))
         result = (
             result.offered(outputs, rows)
             if self.keeps_best
             else replace(result, best=result.best.replaced(rows, outputs))
         )
-        if found.trace:
-            return result
-        return replace(result, history=result.history.extended(rows, result.score[rows, None], torch.ones_like(rows)))
+        judged, trace = result.score[rows, None], found.trace
+        if not trace or found.steps is None:
+            return replace(result, history=result.history.extended(rows, judged, torch.ones_like(rows)))
+        if self.keeps_best:
+            # A search wins a prediction only by a safe margin, which is no gain where the model had given way already.
+            trace = trace.best(result.history.scores[rows, -1:].best(earlier))
+            trace = judged.where(trace.beats(judged), trace)  # a stand-in may promise more than the real map gives
+        return replace(result, history=result.history.extended(rows, trace, found.steps))

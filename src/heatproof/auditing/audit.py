@@ -103,7 +103,7 @@ def _variants(model: Any, images: Any, labels: Any, settings: AuditSettings) -> 
     if len(chosen) > 1:
         model = copy.copy(ready(model, settings.device))
         model.multi_label = True
-    inputs = prepare(model, images, labels, multi_label=True, **options)
+    inputs = prepare(model, images, labels, multi_label=True, balanced=True, **options)
     if inputs.multi_label and (len(explainers) > 1 or (not chosen and len(inputs.classes) > MOST_LABELS)):
         wanted = "one" if len(explainers) > 1 else "some"
         raise InputError(f"Each label takes an audit. Choose {wanted} with --label: {listing(inputs.classes)}.")
@@ -136,6 +136,8 @@ def _compared(records: dict[str, Record[AuditResults]]) -> Record[AuditResults]:
     weakest = min(records.values(), key=lambda record: strength(record.results))
     compared = {name: record.results.model_copy(update={"run": Part()}) for name, record in records.items()}
     results = weakest.results.model_copy(update={"compared": compared}, deep=True)
+    name = next(name for name, record in records.items() if record is weakest)
+    results.verdict.headline = f"The weakest is {name}. {results.verdict.headline}"
     if len({getattr(each.settings, "label", None) for each in compared.values()}) == 1:
         results.verdict.next = choice_of_explainer(compared)
     samples = pd.concat([record.samples.assign(audit=name) for name, record in records.items()], ignore_index=True)

@@ -1,10 +1,11 @@
 """Reasons not to trust an audit."""
 
 import math
+from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from heatproof.attacks.goals import GOALS
 from heatproof.attacks.recipes import get_attack
@@ -13,6 +14,8 @@ from heatproof.auditing.verdict import TOLERATED_SHARE
 from heatproof.errors import listing
 from heatproof.metrics.logits import logit_scale
 from heatproof.metrics.maps import mse
+from heatproof.models.borrowing import watching
+from heatproof.models.classifier import Classifier
 from heatproof.results.audit import AuditResults
 from heatproof.results.record import Check, check
 from heatproof.systems.gradient_check import TOLERATED_ERROR, GradientCheck
@@ -20,20 +23,23 @@ from heatproof.systems.module import ModuleSystem
 
 OF_MAPS = ["disguise", "redraw", "move"]
 ATTACKED = ["flip", *OF_MAPS]
+LEAST_SPREAD = 1 / 3
+"""Leaving out the usual std of 0.22 leaves that share of it."""
 
 
 def system_checks(plan: Plan) -> list[Check]:
     if not (isinstance(plan.system, ModuleSystem) and plan.system.gradient_check):
         return []
     trial, draws = plan.system.gradient_check, any(GOALS[goal].explanation == "match" for goal in plan.goals)
-    return [_gradients(trial), _determinism(plan.system, trial.images[:16]), *([_resolution(plan)] if draws else [])]
+    checks = [_gradients(trial), _determinism(plan.system, trial.images[:16])]
+    return checks + _normalisation(plan.system.model, trial.images[:12]) + ([_resolution(plan)] if draws else [])
 
 
 def result_checks(plan: Plan, shard: Shard, results: AuditResults) -> list[Check]:
     controls, count, hidden = results.controls, results.settings.images, results.without_shared
     blank, repeats = controls.blank_maps, int(shard.table("clean")["digest"].duplicated().sum())
     painted = round(hidden["unstable_rate"] * hidden["images"]) if hidden else 0
-    return [
+    checks = [
         _accuracy(plan, shard, results),
         check(
             "repeats",
@@ -64,8 +70,10 @@ def result_checks(plan: Plan, shard: Shard, results: AuditResults) -> list[Check
         ),
         _noise(results),
         _weak_class(results),
-        *([] if results.settings.service or (results.stop and results.stop.bounds) else [_convergence(plan, shard)]),
     ]
+    if results.settings.service:  # it explains only its prediction, and its search is judged by its own curve
+        return [each for each in checks if each.name != "shared-part"]
+    return checks if results.stop and results.stop.bounds else [*checks, _convergence(plan, shard)]
 
 
 def _gradients(trial: GradientCheck) -> Check:
@@ -74,7 +82,7 @@ def _gradients(trial: GradientCheck) -> Check:
     return check(
         "gradients",
         trial.passed,
-        f"The gradients agree with finite differences. Their error is {sizes}.",
+        f"The gradients agree with finite differences. Their error is {sizes}; {TOLERATED_ERROR:.0%} would fail.",
         f"The gradients are masked or wrong: against finite differences, their error is {sizes}. The attack fell "
         "back on a straight-through gradient and on queries, which can show weakness but not strength. "
         "Remove rounding, detach(), no_grad or a custom backward pass, and audit again.",
@@ -100,6 +108,32 @@ def _determinism(system: ModuleSystem, images: Tensor) -> Check:
     )
 
 
+@torch.no_grad()
+def _normalisation(model: Classifier, images: Tensor) -> list[Check]:
+    """Without its normalisation a model may still be accurate, but feels only a quarter of ε. BatchNorm remembers."""
+    norms = [part for part in model.modules() if isinstance(part, nn.BatchNorm2d) and part.running_var is not None]
+    if not norms or model.mean.any() or (model.std != 1).any():
+        return []
+    spreads = list[float]()
+
+    def note(part: Any, inputs: Any, _: Any) -> None:
+        if not spreads:
+            spreads.append((inputs[0].var((0, 2, 3)) / part.running_var).nanmedian().sqrt().item())
+
+    with watching(norms, note):
+        model(images)
+    return [
+        check(
+            "normalisation",
+            not spread < LEAST_SPREAD,
+            "No mean or std was given, and the first BatchNorm sees about the spread that it was trained on.",
+            f"No mean or std was given, and the first BatchNorm sees only {spread:.0%} of the spread that it was "
+            "trained on. Give the normalisation of your training as --mean and --std, or to heatproof.Classifier.",
+        )
+        for spread in spreads
+    ]
+
+
 def _resolution(plan: Plan) -> Check:
     target = plan.attacker.target
     return check(
@@ -121,12 +155,16 @@ def _accuracy(plan: Plan, shard: Shard, results: AuditResults) -> Check:
     if len(recalls) == 1:  # with one class in the data, only an attack can show that the model is not constant
         beats_constant = any((shard.table(goal)["prediction"] != rows["label"]).any() for goal in plan.goals)
     figures = f"Clean accuracy is {accuracy:.1%}, against {commonest:.1%} for always naming the commonest class."
+    if results.settings.labels != "given":
+        figures = f"There are no labels, so accuracy is unknown. The commonest prediction has {commonest:.1%}."
+    if len(recalls) == 1:
+        figures += f" The images are all of one class, and {'an' if beats_constant else 'no'} attack led to another."
     return check(
         "accuracy",
         beats_constant and accuracy > chance + (1 - chance) / 3,
         figures,
-        f"{figures} That does not show a working model. The normalisation (--mean, --std) may be missing or wrong, the "
-        "data's class order may differ from the model's, the images may all be of one class, or training collapsed.",
+        f"{figures} That does not show a working model. The normalisation (--mean, --std) or --size may be wrong, the "
+        "data's class order may differ from the model's, or training collapsed.",
     )
 
 

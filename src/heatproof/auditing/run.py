@@ -15,14 +15,12 @@ from heatproof.auditing.runners import audit_shards
 from heatproof.auditing.shard import Plan, Shard
 from heatproof.auditing.summary import Summary
 from heatproof.auditing.verdict import is_decided
-from heatproof.data.imageset import ImageSet
 from heatproof.models.inputs import Inputs
 from heatproof.results.audit import AuditResults, Stop
 from heatproof.results.gate import Condition
 from heatproof.results.record import Figures, Record
 from heatproof.runtime.cluster import Cluster
 from heatproof.runtime.progress import Progress
-from heatproof.runtime.randomness import seeded
 from heatproof.settings.attack import AuditSettings
 from heatproof.systems.module import ModuleSystem
 from heatproof.systems.service_inputs import ServiceInputs
@@ -49,7 +47,7 @@ class AuditRun:
     standing: str = field(default="", init=False)
 
     def __call__(self) -> Record[AuditResults]:
-        order = balanced_order(self.inputs.data, self.settings.seed)
+        order = self.inputs.data.balanced_order(self.settings.seed)
         if self.settings.until_decided and (quick := self._quick_look(order)):
             return quick
         recorder, whole, reason, looked_at = Recorder(self.plan, self.inputs), Shard(), None, 0
@@ -137,16 +135,3 @@ class AuditRun:
             points.append(summary.figures(summary.worst_rows, "worst_case").model_copy(update=about))
         record.results.sweep = points
         return record
-
-
-def balanced_order(data: ImageSet, seed: int) -> Tensor:
-    """A seeded order in which every stretch has each class in about its share of the whole."""
-    generator = seeded("order", seed)
-    order = torch.randperm(len(data), generator=generator)
-    if data.labels is None:
-        return order
-    labels, places = data.labels[order], torch.empty(len(data))
-    for label in labels.unique():
-        count = int((members := labels == label).sum())
-        places[members] = (torch.arange(count) + torch.rand((), generator=generator)) / count
-    return order[places.argsort(stable=True)]

@@ -92,7 +92,10 @@ class Summary:
         curves = {}
         for answer in ("stable", "undisguised"):
             radii = np.sort(self.clean_rows[f"{answer}_radius"].fillna(np.inf).to_numpy())
-            broken, median = radii.searchsorted(np.multiply(levels, 1 + 1e-6)) / len(radii), radii[len(radii) // 2]
+            broken, median = (
+                radii.searchsorted(np.multiply(levels, 1 + 1e-6)) / len(radii),
+                radii[(len(radii) - 1) // 2],
+            )
             curves[answer] = RadiusCurve(eps=levels, broken=broken.tolist(), median=median if median < np.inf else None)
         return curves
 

@@ -98,6 +98,8 @@ def _answer(estimate: Estimate, finding: str, note: str) -> Answer:
     holds, (low, high) = None if shown is None else not shown, estimate.interval or (0, 1)
     share = f"{'at least ' * (bool(estimate.doubts) and estimate.value != 1)}{estimate.value or 0:.0%} of the images"
     sentence = f"{_opening(holds)}: {finding} for {share} (95% interval {low:.0%} to {high:.0%}){note}."
+    if holds is None and estimate.doubts:
+        sentence += f" {estimate.doubts[-1]}"
     return Answer(holds=holds, share=estimate.value, interval=estimate.interval, sentence=sentence)
 
 
@@ -121,6 +123,7 @@ def _tied(results: AuditResults) -> Answer:
         if holds is False
         else "a check that bears on this failed"
     )
+    cause += ", which needs more images to be sure of" * (holds is None and bool(deciding))
     return Answer(
         holds=holds, share=estimate.value, interval=estimate.interval, sentence=f"{_opening(holds)}: {cause}."
     )
@@ -143,11 +146,15 @@ def _alike_note(results: AuditResults) -> str:
 
 def _what_would_decide(shares: dict[str, Estimate], tied: Answer, results: AuditResults) -> str:
     advice = [doubt for estimate in shares.values() for doubt in estimate.doubts]
+    if results.settings.service:
+        return " ".join(
+            [*dict.fromkeys(advice), "Audit the model itself, or test the service harder with more --queries."]
+        )
     for name, estimate in shares.items():
-        if estimate.interval and estimate.interval[1] > TOLERATED_SHARE:
+        if estimate.interval and estimate.interval[0] <= TOLERATED_SHARE < estimate.interval[1]:
             advice.append(f"The share of {name} maps must be shown to lie under {TOLERATED_SHARE:.0%}.")
             advice[-1] += " " + estimate.what_would_decide(">", TOLERATED_SHARE)[0]
-    if tied.holds is None and not results.settings.service:
+    if tied.holds is None:
         advice.append("More images would help to show whether the maps are tied to the decision.")
     return " ".join(dict.fromkeys(advice))
 
@@ -182,6 +189,13 @@ def _happened(results: AuditResults) -> str:
         parts.append(
             f"The map could be moved far from the original for {worst['moved_rate']:.1%}; "
             f"random noise did that for {results.controls.noise['moved_rate']:.1%}."
+        )
+    for answer, curve in results.radius.items():
+        half = (
+            f"by a change of {describe_eps(curve.median, results.settings.norm)}" if curve.median else "at no ε tried"
+        )
+        parts.append(
+            f"Half of the {'maps could be moved' if answer == 'stable' else 'predictions could be disguised'} {half}."
         )
     if any("flip" in GOALS[name].threats for name in results.goals):
         clean = results.clean["accuracy"]

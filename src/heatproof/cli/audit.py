@@ -1,5 +1,6 @@
 import shlex
 import sys
+from datetime import date
 from typing import Annotated
 
 from typer import Option
@@ -53,7 +54,8 @@ def audit(
             progress=progress,
             **options,
         )
-        record.results.run = record.results.run.model_copy(update={"command": shlex.join(["heatproof", *sys.argv[1:]])})
+        facts = {"command": shlex.join(["heatproof", *sys.argv[1:]]), "date": date.today().isoformat()}
+        record.results.run = record.results.run.model_copy(update=facts)
         write_files(record, folder)
         if save_images:
             images.rename(folder / "images")

@@ -59,6 +59,8 @@ def conclude(results: Any, out: Path, table: Table | None = None, gate: list[Con
     console.print(Text(verdict.headline, "bold"), Text(verdict.happened))
     for name, answer in verdict.answers.items():
         console.print(Text(f"{name.capitalize()}?", "bold"), Text(answer.sentence))
+    if verdict.answers:
+        console.print(Text(verdict.tried))
     if verdict.level == "inconclusive":
         console.print(Text(verdict.next))
     console.print(Text(f"Report: {out / 'report.html'}"))

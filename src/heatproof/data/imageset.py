@@ -96,9 +96,23 @@ class ImageSet:
             return data
         return data.subset(answers != UNKNOWN).noting(skipped=f"images on which {name} is unknown: {unknown:,}")
 
-    def sample(self, count: int | None, seed: int) -> Self:
+    def sample(self, count: int | None, seed: int, balanced: bool = False) -> Self:
         require_counts(limit=count)
-        return self if count is None or count >= len(self) else self.split(count, seed)[0]
+        if count is None or count >= len(self):
+            return self
+        return self.subset(self.balanced_order(seed)[:count].sort().values) if balanced else self.split(count, seed)[0]
+
+    def balanced_order(self, seed: int) -> Tensor:
+        """A seeded order in which every stretch has each class in about its share of the whole."""
+        generator = seeded("order", seed)
+        order = torch.randperm(len(self), generator=generator)
+        if self.labels is None or self.labels.ndim > 1:
+            return order
+        labels, places = self.labels[order], torch.empty(len(self))
+        for label in labels.unique():
+            count = int((members := labels == label).sum())
+            places[members] = (torch.arange(count) + torch.rand((), generator=generator)) / count
+        return order[places.argsort(stable=True)]
 
     def split(self, count: int, seed: int) -> tuple[Self, Self]:
         """A seeded choice of `count` images, and the rest."""

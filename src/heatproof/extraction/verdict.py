@@ -57,8 +57,8 @@ def verdict(results: LeakResults) -> Verdict:
         return saying("inconclusive", "This run cannot tell whether the maps leak.", happened, advice)
     start = " from nothing" if dict(settings).get("backbone") == "none" else ""
     advice = (
-        f"A planted leak was found, and {matters} is ruled out for these copies{start} at every budget. A better "
-        "adversary may still gain what this one did not. The answers alone give a copy too, so limit queries."
+        f"The test is not blind: it found a leak that was planted as a control. For these copies{start}, {matters} is "
+        "ruled out at every budget. Another adversary may still gain what this one did not. The answers alone give a copy too, so limit queries."
     )
     return saying("neutral", "No leak was shown.", happened, advice)
 

@@ -76,6 +76,7 @@ def prepare(
     device: Device = None,
     limit: int | None = None,
     seed: int = 0,
+    balanced: bool = False,
     split: str = "test",
     labelled: bool = True,
     read_ahead: bool = True,
@@ -95,7 +96,7 @@ def prepare(
         raise InputError(f"The model has {count} classes, but {len(classifier.classes)} class names were given.")
     # All the labels are matched, since a sample of them could pass for another kind.
     data, several = _match(classifier, replace(data, preprocessing=fitted.preprocessing), count, label, labelled)
-    data = data.sample(limit, seed)
+    data = data.sample(limit, seed, balanced)
     inputs = Inputs(classifier, data, probe, data.classes or tuple(map(str, range(count))), several)
     if label is not None:
         inputs = inputs.decision(label)

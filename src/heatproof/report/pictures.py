@@ -11,7 +11,8 @@ from PIL import Image
 def coloured(heat: np.ndarray) -> np.ndarray:
     """H×W×1 bytes to RGB bytes. Signed bytes get a diverging scale, from blue through white to red."""
     if heat.dtype == np.int8:
-        return colormaps["RdBu_r"](heat[..., 0].astype(int) + 128, bytes=True)[..., :3]
+        values = heat[..., 0] / 127  # the root shows more than the few largest, which set the scale
+        return colormaps["RdBu_r"](0.5 + np.sign(values) * np.abs(values) ** 0.5 / 2, bytes=True)[..., :3]
     return colormaps["inferno"](heat[..., 0], bytes=True)[..., :3]
 
 

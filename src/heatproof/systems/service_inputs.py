@@ -60,7 +60,7 @@ def open_service(
         raise InputError("A sweep or a radius would pass the service's budget. Audit each ε on its own.")
     if settings.recipe == "paper":
         raise InputError("The `paper` recipe needs gradients, which a service does not give.")
-    data = open_data(images, labels, window=settings.window).sample(settings.limit, settings.seed)
+    data = open_data(images, labels, window=settings.window).sample(settings.limit, settings.seed, balanced=True)
     data = replace(data, preprocessing=replace(data.preprocessing, size=size or data.preprocessing.size))
     probe = first_images(data)
     for _ in data.batches(BATCH_SIZE):

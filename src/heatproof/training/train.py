@@ -13,6 +13,7 @@ from heatproof.data.imageset import ImageSet
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.data.sources import open_data
 from heatproof.errors import InputError
+from heatproof.metrics.intervals import wilson
 from heatproof.models.architectures import is_built_in
 from heatproof.models.classifier import Classifier
 from heatproof.models.inputs import Model, first_images
@@ -105,9 +106,11 @@ def run_training(
         log, result = trainer.fit(losses, schedule), trainer.model()
         score = accuracy(result, validation, result.device)
     headline = f"The model reaches {score:.1%} on {len(validation):,} images held out from its training."
-    verdict = {"headline": headline, "happened": STARTS[start]}
+    low, high = wilson(score, len(validation))
+    verdict = {"headline": headline, "happened": f"The 95% interval is {low:.0%} to {high:.0%}. {STARTS[start]}"}
     used = (
         given.describe()
+        | {"weights": result.fingerprint()[:12], "starting_weights": given.model.fingerprint()[:12]}
         | {"start": start, "recipe": settings.recipe, "seed": seed, "mirror": mirror}
         | asdict(schedule)
     )
