@@ -14,6 +14,7 @@ from heatproof.attacks.goals import GOALS, STRATEGIES
 from heatproof.attacks.history import History
 from heatproof.attacks.loop import Loss, descend
 from heatproof.attacks.optimisers import APGD
+from heatproof.attacks.sketch import Sketch
 from heatproof.attacks.targets import make_target
 from heatproof.metrics.maps import centre_shift, mse, top_k_overlap
 
@@ -174,3 +175,11 @@ def test_apgd_climbs_as_high_as_autoattacks(model, example):
     ours = entropy(descend(Loss(lambda x: -entropy(x)), APGD(), ball, start, 30, keep_best=True).images)
     assert ours.mean().item() == pytest.approx(theirs.mean().item(), rel=0.02)
     assert ours.mean() > 5 * entropy(images).mean()
+
+
+@pytest.mark.slow
+def test_a_sketch_alone_forges_a_weak_model_and_is_soon_given_up_on_a_firm_one(model, images):
+    weak = hp.audit(model, images, goals="pp-untargeted", eps=32 / 255).samples
+    assert weak["success"].all() and weak["steps"].max() <= 66
+    firm = hp.audit(model, images, goals="pp-untargeted", eps=1 / 255, recipe=Sketch(0.5)).samples
+    assert firm["steps"].median() < 20

@@ -76,3 +76,10 @@ def test_a_working_model_passes_on_images_of_one_class(model, example):
 
 def test_repeated_images_do_not_narrow_an_interval_unnoticed(model, images):
     assert "repeats" in failed_checks(hp.audit(model, images.repeat(4, 1, 1, 1), goals="po", steps=1).to_dict())
+
+
+def test_a_forgotten_normalisation_fails_a_check_and_one_inside_the_module_does_not(model, images):
+    faint = Wrapped(lambda x: model.mean + 0.22 * (x - model.mean))
+    forgotten, inside = (hp.audit(net, images, goals="po", steps=1).to_dict() for net in (faint, Wrapped()))
+    assert "normalisation" in failed_checks(forgotten)
+    assert "normalisation" in {check["name"] for check in inside["checks"]} - failed_checks(inside).keys()

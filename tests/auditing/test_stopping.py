@@ -9,7 +9,6 @@ import torch
 from helpers import results, without_run
 
 import heatproof as hp
-from heatproof.auditing.run import balanced_order
 from heatproof.data.sources import open_data
 from heatproof.metrics.intervals import rate_interval
 
@@ -18,7 +17,7 @@ SHORT = {"goals": ["po", "pp-untargeted"], "steps": 2, "batch_size": 4}
 
 def test_every_stretch_of_the_order_has_each_class_in_its_share():
     labels = torch.tensor([0] * 60 + [1] * 30 + [2] * 10)
-    order = balanced_order(open_data(torch.rand(100, 1, 4, 4), labels), seed=3)
+    order = open_data(torch.rand(100, 1, 4, 4), labels).balanced_order(seed=3)
     assert sorted(order.tolist()) == list(range(100))
     assert all(part.bincount().tolist() == [6, 3, 1] for part in labels[order].split(10))
 
@@ -120,3 +119,11 @@ def test_explainers_are_compared_and_a_tied_one_is_preferred(model, example):
     assert "gradcam fared best" in record.results.verdict.next
     hp.write_run(record, "a")
     assert "| gradcam++ |" in Path("a/summary.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_limit_takes_each_class_in_its_share(model, example):
+    rows = torch.cat([(example[1] == label).nonzero()[:30, 0] for label in (1, 8)])
+    for seed in range(4):
+        found = hp.audit(model, example[0][rows], example[1][rows], "po", steps=1, limit=4, seed=seed)
+        assert found.samples["label"].value_counts().tolist() == [2, 2]

@@ -191,12 +191,9 @@ def _happened(results: AuditResults) -> str:
             f"random noise did that for {results.controls.noise['moved_rate']:.1%}."
         )
     for answer, curve in results.radius.items():
-        half = (
-            f"by a change of {describe_eps(curve.median, results.settings.norm)}" if curve.median else "at no ε tried"
-        )
-        parts.append(
-            f"Half of the {'maps could be moved' if answer == 'stable' else 'predictions could be disguised'} {half}."
-        )
+        harm = "maps could be moved" if answer == "stable" else "predictions could be disguised"
+        size = describe_eps(curve.median or results.settings.eps, results.settings.norm)
+        parts.append(f"{'Half' if curve.median else 'Under half'} of the {harm} at ε = {size}.")
     if any("flip" in GOALS[name].threats for name in results.goals):
         clean = results.clean["accuracy"]
         return " ".join([*parts, f"Accuracy was {worst['robust_accuracy']:.1%} under attack, and {clean:.1%} without."])

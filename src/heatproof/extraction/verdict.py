@@ -58,7 +58,8 @@ def verdict(results: LeakResults) -> Verdict:
     start = " from nothing" if dict(settings).get("backbone") == "none" else ""
     advice = (
         f"The test is not blind: it found a leak that was planted as a control. For these copies{start}, {matters} is "
-        "ruled out at every budget. Another adversary may still gain what this one did not. The answers alone give a copy too, so limit queries."
+        "ruled out at every budget. Another adversary may still gain what this one did not. "
+        "The answers alone give a copy too, so limit queries."
     )
     return saying("neutral", "No leak was shown.", happened, advice)
 

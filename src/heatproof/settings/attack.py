@@ -122,7 +122,7 @@ class AuditSettings(AttackSettings):
     sweep: Several[Positive] = option((), "Further values of ε for a curve, as 1/255,2/255,4/255.", max_length=100)
     until_decided: bool = option(False, "Stop once the verdict, or every --fail-if gate, is decided.")
     time: Annotated[Positive, BeforeValidator(_seconds)] | None = option(
-        None, "Stop after about this long, as 90s, 5m or 2h, and report on the images that were done."
+        None, "Stop after about this long, as 90s, 5m or 2h, but not before eight images are done."
     )
     radius: bool = option(False, "Find for each image the smallest ε that breaks each answer.")
     ray: str | None = option(None, "Spread the images over the Ray cluster at this address, or `local`.")
