@@ -112,6 +112,7 @@ def test_which_backbones_are_tried_and_at_what_size(monkeypatch, shape, named, e
     victim = build({"name": "small-cnn", "channels": shape[0]}, False)
     victim.architecture = {"name": "timm:mine"}
     experiment = set_up(victim, torch.rand(10, *shape), None, LeakSettings(backbone=named), None)
+    experiment.model = hp.Classifier(victim.module)  # as a large job's faster copy, which has no name
     found = backbones.open_backbones(experiment).found
     assert [(each.name, each.preprocessing.size) for each in found] == [(name, size) for name in expected]
 

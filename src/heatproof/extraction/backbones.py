@@ -11,6 +11,7 @@ from heatproof.errors import InputError
 from heatproof.extraction.adversary import LARGEST_SIDE
 from heatproof.extraction.experiment import Experiment
 from heatproof.models.classifier import Classifier
+from heatproof.models.inputs import Inputs
 from heatproof.models.loading import load
 from heatproof.models.zoo import HUBS, build
 from heatproof.runtime.state import isolated
@@ -44,7 +45,7 @@ def suits_a_backbone(shape: torch.Size) -> bool:
 def open_backbones(experiment: Experiment) -> Backbones:
     """One that the user named must load. A default one that does not is noted, and forbids an all-clear."""
     shape, named, backbones = experiment.pool.read(slice(1)).shape[1:], experiment.settings.backbone, Backbones()
-    defaults = [*_ancestor(experiment.model), *DEFAULT_BACKBONES] if suits_a_backbone(shape) else []
+    defaults = [*_ancestor(experiment.inputs), *DEFAULT_BACKBONES] if suits_a_backbone(shape) else []
     for name in dict.fromkeys(defaults if named is None else named):
         try:
             if name != NOTHING:
@@ -75,9 +76,9 @@ def _size(shape: torch.Size, longest: int) -> tuple[int, int]:
     return max(1, round(shape[1] * scale)), max(1, round(shape[2] * scale))
 
 
-def _ancestor(victim: Classifier | None) -> list[str]:
+def _ancestor(victim: Inputs | None) -> list[str]:
     """The hub's network that the victim was built from."""
-    name = victim.architecture.get("name", "") if victim and victim.architecture else ""
+    name = victim.model.architecture["name"] if victim and victim.model.architecture else ""
     source, _, rest = name.partition(":")
     return [name] if source in HUBS and not Path(rest.rpartition(":")[2]).exists() else []
 
