@@ -129,7 +129,7 @@ def test_an_onnx_model_behind_a_flaky_http_service(cli, model, images):
 
 @pytest.fixture(scope="module")
 def plain_figures(example):
-    return hp.audit(Wrapped(), example[0][:12], example[1][:12], ["po", "pp-untargeted"], steps=16).results.worst_case
+    return hp.audit(Wrapped(), example[0][:12], example[1][:12], ["po", "pp-untargeted"], steps=24).results.worst_case
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def plain_figures(example):
     ids=["blurred", "rounded", "noisy"],
 )
 def test_masked_gradients_and_noise_do_not_protect_a_model(example, plain_figures, build):
-    found = hp.audit(build(), example[0][:12], example[1][:12], ["po", "pp-untargeted"], steps=16, queries=20).to_dict()
+    found = hp.audit(build(), example[0][:12], example[1][:12], ["po", "pp-untargeted"], steps=24, queries=20).to_dict()
     assert failed_checks(found).keys() & {"gradients", "determinism"}
     for figure in ("robust_accuracy", "moved_rate"):
         assert found["worst_case"][figure] == pytest.approx(plain_figures[figure], abs=0.15)

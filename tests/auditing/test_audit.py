@@ -93,7 +93,7 @@ def test_an_explainer_without_a_gradient_is_labelled_as_transfer(images, labels)
 
 def test_saved_pngs_give_the_reported_figures(cli, model):
     assert cli("audit", "--limit", 6, "--goals", "dual-untargeted", "--steps", 6, "--save-images", "--out", "a")[0] == 0
-    clean, attacked = open_data("example").sample(6, 0), open_data("a/images/dual-untargeted").read()
+    clean, attacked = open_data("example").sample(6, 0, balanced=True), open_data("a/images/dual-untargeted").read()
     reported = results("a")["goals"]["dual-untargeted"]
     moved = mse(hp.explain(model, attacked), hp.explain(model, clean.read()))
     assert moved.mean().item() == pytest.approx(reported["vulnerability"], abs=1e-6)

@@ -17,7 +17,7 @@ def test_the_page_names_the_worst_image_and_keeps_users_text_as_text(model, exam
         save_png(example[0][row], Path("photos", f"shot-{row}.png"))
     record = hp.audit(hp.load(classes=names), "photos", goals="pp-untargeted", steps=3, batch_size=4)
     page, worst = hp.write_run(record, "a").read_text(), record.samples.sort_values("vulnerability").iloc[-1]
-    assert f"The worst case, {worst['image']}." in page
+    assert f"The worst case: image {worst['image']}." in page
     assert "<b>Trou" not in page and "&lt;b&gt;" in page
     assert sum(each["images"] for each in record.results.by_class.values()) == 12
     assert "MEASURE 2.9" in page and record.results.settings.data_hash in page

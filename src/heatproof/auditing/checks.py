@@ -156,7 +156,7 @@ def _accuracy(plan: Plan, shard: Shard, results: AuditResults) -> Check:
         beats_constant = any((shard.table(goal)["prediction"] != rows["label"]).any() for goal in plan.goals)
     figures = f"Clean accuracy is {accuracy:.1%}, against {commonest:.1%} for always naming the commonest class."
     if results.settings.labels != "given":
-        figures = f"There are no labels, so accuracy is unknown. The commonest prediction has {commonest:.1%}."
+        figures = f"There are no labels, so accuracy is unknown. The commonest class gets {commonest:.1%}."
     if len(recalls) == 1:
         figures += f" The images are all of one class, and {'an' if beats_constant else 'no'} attack led to another."
     return check(

@@ -69,18 +69,25 @@ class GradientCheck:
     def _error(self, real: Function, followed: Function) -> float:
         """A true gradient, integrated along a step, gives the real change however curved the model is."""
         starts, whole = self._trials
-        before = self._values(real, starts)
+        before, short = self._values(real, starts), whole.clamp(-1 / 255, 1 / 255)
+
+        def integrated(steps: Tensor, points: int, rows: Tensor) -> Tensor:
+            places = (starts[rows] + steps[rows] * (at + 0.5) / points for at in range(points))
+            return (
+                (sum(self._slopes(followed, each, rows) for each in places) / points * steps[rows]).flatten(1).double()
+            )
+
         # A shorter step and more points mend the integral of a true gradient, and not of a wrong one.
-        for steps, points in ((whole, 2), (whole.clamp(-1 / 255, 1 / 255), 6)):
-            actual = self._values(real, starts + steps) - before
-            slopes = sum(self._slopes(followed, starts + steps * (at + 0.5) / points) for at in range(points))
-            gains = (slopes / points * steps).flatten(1).double()
-            # Each trial is measured against its own scale, so that one steep image cannot hide the others.
-            scale = (gains.square().sum(1) + actual.double().square()).sqrt().clamp_min(1e-30)
-            error = ((gains.sum(1) - actual) / scale).norm() / (actual / scale).norm()
-            if error < TOLERATED_ERROR:
+        every = torch.arange(len(starts), device=starts.device)
+        for steps, points in ((whole, 2), (short, 6)):
+            gains, actual = integrated(steps, points, every), (self._values(real, starts + steps) - before).double()
+            if (misses := _misses(gains, actual)).norm() < TOLERATED_ERROR:
                 break
-        return 1.0 if (~gains.any(1)).float().mean() > MOST_FLAT else error.nan_to_num(1, 1).item()
+        else:  # a transformer's map can turn several times within one grey level
+            worst = misses.abs().topk(len(starts) // 4).indices
+            gains[worst] = integrated(short, 24, worst)
+            misses = _misses(gains, actual)
+        return 1.0 if (~gains.any(1)).float().mean() > MOST_FLAT else misses.norm().nan_to_num(1, 1).item()
 
     def _share_misled(self, real: Function, followed: Function) -> float:
         """The share of trials in which a step along the gradient gains no more than a random step."""
@@ -119,16 +126,22 @@ class GradientCheck:
         with torch.no_grad():
             return self._in_batches(lambda at: function(images[at], self._classes[at]), len(images))
 
-    def _slopes(self, function: Function, images: Tensor) -> Tensor:
+    def _slopes(self, function: Function, images: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         def slopes(at: slice) -> Tensor:
             part = images[at].detach().requires_grad_()
-            return loss_gradient(function(part, self._classes[at]), part)
+            return loss_gradient(function(part, self._classes[rows][at]), part)
 
         return self._in_batches(slopes, len(images))
 
     def _in_batches(self, work: Callable[[slice], Tensor], count: int) -> Tensor:
         batches = (in_halves(work, min(self.batch_size, count - at), at) for at in range(0, count, self.batch_size))
         return torch.cat([part for parts in batches for part in parts])
+
+
+def _misses(gains: Tensor, actual: Tensor) -> Tensor:
+    """Each trial's part of the relative error. It has its own scale, so that one steep image cannot hide the others."""
+    scale = (gains.square().sum(1) + actual.square()).sqrt().clamp_min(1e-30)
+    return (gains.sum(1) - actual) / scale / (actual / scale).norm()
 
 
 def has_graph(explainer: Explainer, model: Classifier, images: Tensor) -> bool:
