@@ -161,10 +161,12 @@ def _unsettled(state: State) -> Tensor:
 
 
 def _rough(state: State) -> Tensor:
-    """Images that a sketch has won or nearly won, but not as well as it might."""
+    """Images on which a sketch got far, but not as far as it might."""
     result = state.result
     nearly = result.history.scores.distance[:, 0] - result.score.distance > 0.1
-    begun = (result.success | (nearly & ~_missed(state))) & (result.history.steps > 0)
+    if result.criterion.goal.explanation == "keep":
+        nearly = result.score.distance < 0.005
+    begun = nearly & ~_missed(state) & (result.history.steps > 0)
     return begun & ~result.criterion.is_near_best(result.best)
 
 

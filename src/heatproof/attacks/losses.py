@@ -10,7 +10,7 @@ from heatproof.attacks.criterion import Criterion, Score
 from heatproof.attacks.loop import Iterate, Objective
 from heatproof.explainers.base import Explained, resize, to_maps, with_sharper_gradient
 from heatproof.metrics.logits import logit_scale, margin
-from heatproof.metrics.maps import mse, pcc
+from heatproof.metrics.maps import MOVED_MSE, mse, pcc
 from heatproof.systems.base import PerImage
 from heatproof.systems.surrogate import Surrogate
 
@@ -143,3 +143,29 @@ class AdaptiveLoss(Objective):
         # Scaling by the two extreme pixels makes the MSE rough, so the shape is fitted by correlation first.
         misfit = 2 * reference.var((1, 2)) * (1 - pcc(maps, reference))
         return criterion.distance(maps).lerp(misfit, min(1, sketching))
+
+
+class ImpatientLoss(AdaptiveLoss):
+    """For later rounds: it leaves an image that has stalled where a little more could not change its outcome.
+
+    A search to move a map is never left, since it gains most in its last, small steps.
+    """
+
+    IDLE_STEPS, GAIN, OUT_OF_REACH = 16, 0.002, 0.04
+
+    def __init__(self, surrogate: Surrogate, criterion: Criterion, classes: Tensor | None, warm_up: WarmUp) -> None:
+        super().__init__(surrogate, criterion, classes, warm_up)
+        self.idle = torch.zeros_like(criterion.batch.labels)
+        self.mark = torch.full_like(self.idle, torch.inf, dtype=torch.float32)
+
+    def __call__(self, images: Tensor, progress: float) -> Iterate:
+        found, wanted = super().__call__(images, progress), self.criterion.goal.explanation
+        assert found.score
+        gained = found.score.distance < self.mark - self.GAIN
+        self.mark, self.idle = found.score.distance.where(gained, self.mark), (self.idle + 1) * ~gained
+        if wanted == "disrupt":
+            return found
+        tau = self.criterion.attacker.target.tau or MOVED_MSE
+        decided = self.mark > tau + self.OUT_OF_REACH if wanted == "match" else self.mark < MOVED_MSE / 4
+        stalled = (self.idle >= self.IDLE_STEPS) & ~found.score.missed & decided
+        return Iterate(found.loss, found.score, stalled if found.done is None else stalled | found.done)

@@ -9,7 +9,7 @@ from torch import Tensor
 from heatproof.attacks.base import Search
 from heatproof.attacks.criterion import Criterion
 from heatproof.attacks.loop import Descent, descend
-from heatproof.attacks.losses import AdaptiveLoss, FlipLoss, PaperLoss, WarmUp
+from heatproof.attacks.losses import AdaptiveLoss, FlipLoss, ImpatientLoss, PaperLoss, WarmUp
 from heatproof.attacks.optimisers import APGD, AnnealedAdam, BriskAdam, FixedSteps
 from heatproof.systems.base import Outputs
 from heatproof.systems.module import ModuleSystem
@@ -66,7 +66,8 @@ class MapSearch(Search[ModuleSystem]):
 
     def search(self, system: ModuleSystem, criterion: Criterion, best: Outputs) -> Descent:
         batch = criterion.batch
-        loss = AdaptiveLoss(system.surrogate, criterion, self._classes(system, criterion, best), self.warm_up)
+        kind = AdaptiveLoss if self.explained == "wanted" else ImpatientLoss
+        loss = kind(system.surrogate, criterion, self._classes(system, criterion, best), self.warm_up)
         optimiser = (BriskAdam if self.warm_up == "draw" else AnnealedAdam)(self.rate)
         start = best.images if self.restart is None else batch.random_start(0.5, self.restart)
         return descend(loss, optimiser, batch.ball, start, max(1, round(self.length * batch.attacker.steps)), True)

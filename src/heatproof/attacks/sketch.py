@@ -30,28 +30,30 @@ LONGEST, SHORTEST = 2 / 3, 1 / 4
 class SketchLoss(AdaptiveLoss):
     """It gives up on an image whose map or prediction has not begun to yield."""
 
-    WEIGHT, UNMOVED_PCC = 0.008, 0.7
+    WEIGHT, PATIENCE = 0.008, 5
+    YIELDING = {"disrupt": -0.2, "match": 0.3}
+    """The correlation with the wanted cells that a map must reach within `PATIENCE` steps."""
 
     def __init__(self, surrogate: Surrogate, criterion: Criterion) -> None:
         super().__init__(surrogate, criterion, criterion.wanted_classes(), "draw")
-        self.won = self.moved = torch.zeros_like(criterion.batch.labels, dtype=torch.bool)
+        self.won = torch.zeros_like(criterion.batch.labels, dtype=torch.bool)
+        self.moved, self.steps = self.won | (criterion.goal.explanation == "keep"), 0
         self.cells: Tensor | None = None
 
     def __call__(self, images: Tensor, progress: float) -> Iterate:
         found = super().__call__(images, progress)
         assert found.score
-        self.won = self.won | ~found.score.missed
-        hopeless = (~self.won & (progress >= 3 / 4)) | (~self.moved & (progress >= 1 / 2))
+        self.won, self.steps = self.won | ~found.score.missed, self.steps + 1
+        hopeless = (~self.won & (self.steps > 2 * self.PATIENCE)) | (~self.moved & (self.steps > self.PATIENCE))
         return Iterate(found.loss, found.score, hopeless if found.done is None else hopeless | found.done)
 
     def _map_loss(self, found: Explained, progress: float) -> Tensor:
         wanted, values = self.criterion.goal.explanation, found.attributions
-        likeness = pcc(found.maps.detach(), self.criterion.batch.clean.maps)
-        self.moved = self.moved | (likeness < self.UNMOVED_PCC) | (wanted == "keep")
         if wanted == "keep":
             return super()._map_loss(found, 0)  # with the sharper gradient throughout
         if self.cells is None:
             self.cells, self.weights = _wanted_cells(self.criterion, (values.shape[1], values.shape[2]))
+        self.moved = self.moved | (pcc(values.detach(), self.cells) > self.YIELDING[wanted])
         scale = (values * self.cells).sum((1, 2)) / self.cells.square().sum((1, 2)).clamp_min(1e-6)
         values = values / scale.abs().maximum(0.3 * values.detach().abs().mean((1, 2))).clamp_min(1e-30)[:, None, None]
         # ReLU hides how far below zero a dark cell lies.
