@@ -1,6 +1,6 @@
 """What an audit costs in passes: one image's plain float32 forward and backward pass, timed in the same run.
 
-python benchmarks/audit_speed.py IMAGES MODEL DATA [decided] [goals] [radius]
+python benchmarks/audit_speed.py IMAGES MODEL DATA [command] [decided] [goals] [radius]
 
 MODEL is undefended, defended or any --model. The cost of an image is the difference between two sizes of audit.
 """
@@ -18,7 +18,7 @@ from heatproof.models.inputs import prepare
 from heatproof.speedups.allocator import keep_freed_memory
 
 count, name, data, *parts = sys.argv[1:]
-count, parts = int(count), parts or ["decided", "goals", "radius"]
+count, parts = int(count), parts or ["command", "decided", "goals", "radius"]
 keep_freed_memory()
 model = common.resnet20(name) if name in common.CHECKPOINTS else hp.load(name)
 images = prepare(model, data, limit=128).data.read()
@@ -53,11 +53,10 @@ def show(work, seconds, note):
 
 unit = one_pass()
 print_row("Model", "Work", "Seconds", "Passes", f"A pass takes {1000 * unit:.1f} ms")
-if "decided" in parts:
-    in_python = lambda: hp.audit(model, data, until_decided=True).results  # noqa: E731
-    for way, work in (("the command", command), ("Python", in_python)):
+for way, work in (("command", command), ("decided", lambda: hp.audit(model, data, until_decided=True).results)):
+    if way in parts:
         found, seconds = timed(work)
-        show(f"decided, by {way}", seconds, f"{found.verdict.level} after {found.settings.images} images")
+        show(way, seconds, f"{found.verdict.level} after {found.settings.images} images")
 if "goals" in parts:
     few = max(2, count // 4)
     (_, less), (found, more) = audit(few), audit(count)

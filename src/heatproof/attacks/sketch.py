@@ -55,7 +55,7 @@ class SketchLoss(AdaptiveLoss):
             self.cells, self.weights = _wanted_cells(self.criterion, (values.shape[1], values.shape[2]))
         self.moved = self.moved | (pcc(values.detach(), self.cells) > self.YIELDING[wanted])
         scale = (values * self.cells).sum((1, 2)) / self.cells.square().sum((1, 2)).clamp_min(1e-6)
-        values = values / scale.abs().maximum(0.3 * values.detach().abs().mean((1, 2))).clamp_min(1e-30)[:, None, None]
+        values = values / scale.maximum(0.3 * values.detach().abs().mean((1, 2))).clamp_min(1e-30)[:, None, None]
         # ReLU hides how far below zero a dark cell lies.
         misfit = (self.weights * (values - self.cells).where(self.cells > 0.02, values.relu()).square()).mean((1, 2))
         # The misfit spans orders of magnitude, and the margin's penalty must keep its say throughout.
