@@ -17,6 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {  # for what needs a network, a GPU or a cluster
     "timm:resnet18.a1_in1k": "example",
     "MODEL": "example",
+    "ants-bees --size 128": "example",
+    "ants-bees": "example",
     "$RESNET": "--model example --data example",
     "--data cifar10-train.npz --test-data cifar10-test.npz": "",
     "--device cuda": "",
