@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import heatproof
+from heatproof.attacks.balls import typical_change
 from heatproof.attacks.base import Attack
 from heatproof.attacks.criterion import Attacker, Batch
 from heatproof.attacks.goals import GOALS
@@ -103,7 +104,7 @@ def set_up(inputs: Inputs | ServiceInputs, settings: AttackSettings) -> tuple[Sy
         )
         trials = min(MOST_TRIALS, max(FEWEST_TRIALS, len(inputs.data) // 8))
         sample = inputs.data.sample(trials, settings.seed).read(device=probe.device)
-        reach = eps / (1 if settings.norm == "linf" else math.sqrt(probe[0].numel()))
+        reach = typical_change(settings.norm, eps, probe)
         system = built.checked_on(sample, reach) if eps else built
         grid = built.grid(probe)
         # A costly explainer gets fewer, so that falling back on queries does not take over the audit.

@@ -1,5 +1,6 @@
 """The images that an attacker may choose from."""
 
+import math
 from abc import ABC, abstractmethod
 from functools import cached_property
 
@@ -85,6 +86,11 @@ class L2(Ball):
         spent = levels.square().sum(1, keepdim=True) + (2 * levels + 1).gather(1, order).cumsum(1)
         levels.scatter_add_(1, order, ((spent <= (self.eps * 255) ** 2) & (lost > 0.25)).to(levels))
         return ((self.centre * 255).round() + (levels * change.sign()).view_as(images)).clamp(0, 255) / 255
+
+
+def typical_change(norm: str, eps: float, images: Tensor) -> float:
+    """How far ε lets a typical pixel move."""
+    return eps / (1 if norm == "linf" else math.sqrt(images[0].numel()))
 
 
 def _length(change: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from heatproof.attacks.balls import typical_change
 from heatproof.attacks.base import AttackResult, Search
 from heatproof.attacks.criterion import Criterion
 from heatproof.attacks.loop import Descent, Iterate, descend
@@ -90,7 +91,7 @@ class Sketch(Search[ModuleSystem]):
         batch, attacker = criterion.batch, criterion.attacker
         # More pixels move a cell further, so a large image takes smaller steps, and fewer.
         ease = max(1, math.prod(best.images.shape[2:]) / SMALL_IMAGE) ** (1 / 3)
-        reach = attacker.eps / (1 if attacker.settings.norm == "linf" else math.sqrt(best.images[0].numel()))
+        reach = typical_change(attacker.settings.norm, attacker.eps, best.images)
         rate = self.rate * min(1.2, USUAL_REACH / max(reach, 1e-9) / ease)
         steps = max(1, round(attacker.steps * max(SHORTEST, LONGEST / ease)))
         start = batch.random_start(0.1, "sketch") if self.afresh else best.images
