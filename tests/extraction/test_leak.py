@@ -202,10 +202,10 @@ def test_the_gate_opens_only_on_a_valid_run_whose_whole_interval_is_safe():
 
 @pytest.mark.slow
 def test_a_gate_on_agreement_can_open_without_maps(cli):
-    arguments = "leak", "--limit", 100, "--epochs", 8, "--explainer", "none", "--methods", "baseline", "--out", "l"
+    arguments = "leak", "--limit", 200, "--epochs", 20, "--explainer", "none", "--methods", "baseline", "--out", "l"
     assert cli(*arguments, "--budgets", "none", "--fail-if", "methods.baseline.agreement<0.01")[0] == 0
     figures = results("l")["methods"]["baseline"]
-    assert figures["intervals"]["agreement"][0] < figures["agreement"] < figures["intervals"]["agreement"][1]
+    assert 0.3 < figures["intervals"]["agreement"][0] < figures["agreement"] < figures["intervals"]["agreement"][1]
     assert results("l")["leak"]["gain"] is None
 
 
