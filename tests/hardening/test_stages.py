@@ -33,21 +33,26 @@ def search(model, images, monkeypatch):
     return run
 
 
-def test_eps_rises_until_the_budget_is_spent(search):
-    trained, path = search(0.9, 0.89, 0.87, 0.84, 0.87)
-    assert path == [(1, "passed"), (1.5, "passed"), (2, "passed"), (3, "over budget"), (2.5, "passed")]
+def test_eps_follows_the_accuracy_that_is_left_to_spend(search):
+    trained, path = search(0.9, 0.85, 0.875, 0.8625, 0.87)
+    assert path == [(1, "passed"), (3, "over budget"), (2.25, "passed"), (3.375, "passed"), (3.375, "passed")]
     assert sum(stage.epochs for stage in trained.record.results.stages) == pytest.approx(9)
-    assert search(0.9, 0.89, 0.87, 0.84, 0.7, 0.84, max_accuracy_drop=0.1)[1][-1] == (3.5, "passed")
+    assert trained.record.results.trained_eps == pytest.approx(3.375 / 255)
 
 
-def test_a_closing_stage_over_the_budget_is_taken_back_in_part(search):
-    trained, path = search(0.9, 0.8, 0.8, 0.85, 0.88)
-    assert path[2:] == [(1.25, "over budget"), (1.188, "over budget"), (1.125, "passed")]
-    assert trained.record.results.trained_eps == pytest.approx(1.125 / 255)
+def test_a_larger_budget_buys_a_larger_eps_up_to_the_usual_one(search):
+    assert [eps for eps, _ in search(*[0.85] * 5, max_accuracy_drop=0.3)[1]] == [1, 3, 6, 8, 8]
+    assert [eps for eps, _ in search(*[0.85] * 5, max_accuracy_drop=0.1)[1]][:3] == [1, 1.5, 2.25]
+
+
+def test_a_last_stage_over_the_budget_is_taken_back_in_part(search):
+    trained, path = search(0.9, 0.8625, 0.8625, 0.875, 0.8, 0.85, 0.88)
+    assert path[3:] == [(3, "passed"), (3.6, "over budget"), (3.45, "over budget"), (3.3, "passed")]
+    assert trained.record.results.trained_eps == pytest.approx(3.3 / 255)
 
 
 def test_the_original_comes_back_if_nothing_fits_the_budget(search, model):
-    trained, _ = search(*[0.5] * 5)
+    trained, _ = search(*[0.5] * 8)
     assert trained.model.fingerprint() == model.fingerprint()
     assert "more accuracy than the budget" in trained.record.results.setback
 

@@ -13,9 +13,6 @@ from heatproof.defenses.evidence import read_evidence
 from heatproof.models.classifier import Classifier
 from heatproof.training.fit import Losses
 
-WIDEST_LOGITS = 8
-"""Logits with a larger standard deviation are tempered, or their term would drown the others."""
-
 
 def anchor(batch: TrainingBatch, w: LossWeights) -> Losses:
     model, attacked = batch.setup.model, batch.attacked_images
@@ -33,7 +30,8 @@ def _drift(model: Classifier, images: Tensor, batch: TrainingBatch, w: LossWeigh
     """For each image, how far the model is from the original on the clean one."""
     original = batch.original_evidence
     found = read_evidence(model, images, original.classes)
-    temperature = (original.logits.std(1).mean() / WIDEST_LOGITS).clamp_min(1)
+    # Sharp logits give no gradient until an image is nearly flipped, and then drown the other terms.
+    temperature = original.logits.std(1).mean().clamp_min(1)
     # A served map is scaled to its own range, so a faint one must be held more tightly than a strong one.
     strength = _power(original.maps).lerp(_power(original.maps).mean(), 0.5)
     variance = original.activations.var()

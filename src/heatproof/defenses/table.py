@@ -12,7 +12,7 @@ from heatproof.training.schedule import Schedule
 
 DEFAULT_DEFENSE = "anchor"
 FINE_TUNING = Recipe(Schedule(epochs=14, lr=0.002, batch_size=512, optimiser="muon", clip=2.0), eps_share=0.8)
-ANCHORING = Schedule(epochs=12, lr=0.005, batch_size=16, optimiser="relative", weight_decay=0, clip=1.0, plateau=0.4)
+ANCHORING = Schedule(epochs=8, lr=0.005, batch_size=16, optimiser="relative", weight_decay=0, clip=1.0, plateau=0.4)
 GENTLE = Schedule(epochs=2, lr=0.0005, batch_size=64, clip=2.0)
 
 # Table 9: the rate, λ_p, λ_e1 and λ_e2. A defense with one λ_e has it in both places.
@@ -69,10 +69,10 @@ DEFENSES = {
             "anchor",
             anchor.anchor,
             anchor.against_anchor,
-            Recipe(ANCHORING, attack_steps=1, eps_ramp=0.3),
+            Recipe(ANCHORING, LossWeights(prediction=12), attack_steps=1, eps_ramp=0.3),
             uses_clean_pass=False,
             limits=_ONE_SIZE,
-            version=2,
+            version=3,
             distils=True,
         ),
         Defense(

@@ -1,5 +1,6 @@
 """Hardening in stages: going back after a collapse, and finding the ε that an accuracy budget allows."""
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 
@@ -11,16 +12,18 @@ from heatproof.data.imageset import ImageSet
 from heatproof.defenses.base import Setup, TrainingBatch
 from heatproof.models.classifier import Classifier
 from heatproof.results.harden import Stage
+from heatproof.settings.harden import USUAL_EPS
 from heatproof.speedups.copies import Tuned
 from heatproof.training.augment import SHIFT, shift_and_mirror, warp
 from heatproof.training.classifiers import Trainer
 from heatproof.training.evaluate import accuracy, kappa
 from heatproof.training.fit import Collapsed, Log, Losses, snapshot
 
-LADDER = tuple(levels / 255 for levels in (1, 1.5, 2, 3, 4, 6, 8))
-STAGE_SHARE = 1 / (len(LADDER) + 2)
-"""Of the whole run. The closing stage gets what the climb leaves."""
-SPENT_SHARE = 0.8
+LEVEL = 1 / 255
+SEARCH = ((1, 3), (1, 2), (1, 1.5), (0.7, 1.2), (0.4, 1))
+"""For each stage of a search: its share of the rate, and the largest factor by which ε may grow after it."""
+LEAST_EPS, LEAST_FACTOR = LEVEL / 2, 0.6
+SPENT_SHARE, AIMED_SHARE = 0.8, 0.75
 """Of the budget. A model chosen for its accuracy on some images does a little worse on others."""
 HELD_SHARE, HELD_IMAGES, HELD_STEPS = 0.8, 300, 8
 """A model is held to an ε if a short attack leaves this share of its accuracy."""
@@ -52,31 +55,36 @@ class StagedTraining:
     def train_for(self, eps: float) -> float:
         """Return the ε that was trained for. If every try collapses, that is 0 and the weights are the original's."""
         for rate, reach in RETREATS:
-            start = min(0.3 * eps * reach, LADDER[0]) if self.setup.defense.distils else 0.3 * eps * reach
+            start = min(0.3 * eps * reach, LEVEL) if self.setup.defense.distils else 0.3 * eps * reach
             if self._stage(start, eps * reach, 1, rate) is not None:
                 return eps * reach
         return 0
 
     def train_within(self, original_accuracy: float, budget: float) -> float:
-        """Raise ε until the budget is spent, then train on a little below. Return the ε, or 0 if nothing fitted."""
+        """Steer ε by the accuracy that each stage has spent. Return the ε of the result, or 0 if nothing fitted.
+
+        A stage that ends over the budget is not undone, since the next wins the accuracy back at a lower ε.
+        """
         floor = original_accuracy - SPENT_SHARE * budget - 1e-6
-        kept, reached, rate = snapshot(self._module), 0.0, 1.0
-        for eps in LADDER:
-            score = self._stage(reached or 0.3 * eps, eps, STAGE_SHARE, rate, floor)
+        kept, reached = snapshot(self._module), 0.0
+        trained, eps, caution, fits = 0.0, LEVEL, 1.0, True
+        for rate, most in SEARCH:
+            score = self._stage(min(eps, trained or 0.3 * eps), eps, 1 / len(SEARCH), rate * caution, floor)
+            self._done += 1 / len(SEARCH)
             if score is None:
-                rate /= 3
-                score = self._stage(reached or 0.3 * eps, eps, STAGE_SHARE, rate, floor)
-            self._done += STAGE_SHARE
-            if score is None or score < floor:
-                break
-            kept, reached = snapshot(self._module), eps
-        # A long stage wins back some of the accuracy that a short one lost.
-        eps = (eps + reached) / 2 if reached else eps
-        score = self._stage(eps, eps, 1 - self._done, rate, floor)
-        if score is not None and score >= floor:
-            return eps
+                caution /= 3
+                continue
+            trained, fits = eps, score >= floor
+            if fits:
+                kept, reached = snapshot(self._module), eps
+            factor = AIMED_SHARE * budget / spent if (spent := original_accuracy - score) > 0 else most
+            eps = min(USUAL_EPS, max(LEAST_EPS, eps * min(most, max(LEAST_FACTOR, factor))))
+        return reached if fits else self._step_back(kept, reached, trained, floor)
+
+    def _step_back(self, kept: dict[str, Tensor], reached: float, eps: float, floor: float) -> float:
+        """Average the weights with the last that passed, until they fit the budget."""
         trained = snapshot(self._module)
-        for share in () if score is None else (0.75, 0.5, 0.25):
+        for share in (0.75, 0.5, 0.25):
             self._module.load_state_dict({name: _blend(kept[name], trained[name], share) for name in kept})
             score, between = self._accuracy(), reached + share * (eps - reached)
             self.stages.append(Stage(eps=between, epochs=0, accuracy=score, outcome=_outcome(score, floor)))
@@ -88,6 +96,8 @@ class StagedTraining:
     def _stage(self, start: float, eps: float, share: float, rate: float, floor: float = 0) -> float | None:
         """Train while ε grows from `start`, and return the validation accuracy. A collapse is undone and gives None."""
         setup, recipe, before = self.setup, self.setup.recipe, snapshot(self._module)
+        if setup.defense.distils and not setup.settings.lr:  # a larger ε needs features further from the original's
+            rate *= math.sqrt(max(1, eps / LEVEL))
         schedule = replace(recipe.schedule, epochs=recipe.schedule.epochs * share, lr=recipe.schedule.lr * rate)
         recipe = replace(recipe, schedule=schedule, first_eps_share=start / eps)
         if setup.defense.distils and eps > ONE_STEP_EPS and not setup.settings.attack_steps:
