@@ -16,7 +16,10 @@ from heatproof.defenses.base import LossWeights, Setup, TrainingBatch
 from heatproof.defenses.table import DEFENSES
 from heatproof.explainers.table import EXPLAINERS
 from heatproof.metrics.maps import mse
+from heatproof.models.loading import load_like
+from heatproof.models.smoothing import SmoothReLUs
 from heatproof.settings.harden import HardenSettings
+from heatproof.speedups.copies import frozen_copy
 
 WEIGHTS = LossWeights(prediction=2, fidelity=3, stability=5)
 MAP_TERMS = {"fidelity", "stability", "activations", "evidence", "length", "direction"}
@@ -173,6 +176,24 @@ def test_atex_perturbs_across_the_gradient():
     assert len(around) == 8
     assert along.abs().max().item() == pytest.approx(0.4)
     assert max((along * (points - anchors)).sum((2, 3)).abs().max() for points in around) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("defense", "beta"), [("pgd-at", 8), ("crc", 3), ("atex", 3)])
+def test_the_paper_recipe_hands_over_the_softplus_network_that_it_trained(model, images, defense, beta):
+    before = model(images)
+    hp.save(hp.harden(model, images, defense=defense, recipe="paper", epochs=1), "paper.safetensors")
+    loaded = hp.load("paper.safetensors")
+    as_relu = hp.Classifier(loaded.module, loaded.mean, loaded.std)
+    with SmoothReLUs(beta, exact=False):
+        trained = as_relu(images)
+    assert torch.allclose(loaded(images), trained) and not torch.allclose(as_relu(images), trained, atol=0.01)
+    assert loaded.fingerprint() != as_relu.fingerprint() and torch.equal(model(images), before)
+    assert torch.allclose(frozen_copy(loaded, images, "maps")(images), trained, atol=1e-3)
+    assert torch.equal(hp.attack(loaded, images, goal="po", steps=1).clean_predictions, trained.argmax(1))
+    assert hp.harden(loaded, images, eps=0.01, epochs=1).softplus == beta
+    torch.save(model.module.state_dict(), "original.pt")
+    assert torch.equal(load_like(loaded, "original.pt")(images), before)
 
 
 def test_the_paper_recipe_has_the_published_settings():

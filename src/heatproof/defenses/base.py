@@ -41,7 +41,7 @@ class Recipe:
     weights: LossWeights = LossWeights()
     attack_steps: int = 2
     softplus: float | None = None
-    """The papers' β smoothing. None trains the real ReLU network."""
+    """The papers' β smoothing, which the trained network keeps. None leaves the network as it is."""
     published: bool = False
     eps_share: float = 1.0
     """Training at a little under the audited ε keeps more clean accuracy than it costs in robustness."""
@@ -125,8 +125,7 @@ class TrainingBatch:
     @cached_property
     def attacked_images(self) -> Tensor:
         started = time.perf_counter()
-        with self.smoothing():
-            images = self.setup.defense.adversary(self).detach()
+        images = self.setup.defense.adversary(self).detach()
         self.attack_seconds = time.perf_counter() - started
         return images
 
@@ -147,8 +146,7 @@ class TrainingBatch:
         return self._passes[-1]
 
     def smoothing(self, needs_curvature: bool = False) -> AbstractContextManager[Any]:
-        if beta := self.setup.recipe.softplus:
-            return SmoothReLUs(beta, exact=False)
+        """Lets a loss on a ReLU network's input gradient have a derivative."""
         return SmoothReLUs(10) if needs_curvature else nullcontext()
 
     def _explained(self, model: Classifier) -> Classifier:
@@ -161,10 +159,8 @@ class TrainingBatch:
         setup, size = self.setup, tuple(self.images.shape[2:])
         parts = [self.images] * setup.defense.uses_clean_pass + [self.attacked_images]
         images, sizes = torch.cat(parts), [len(part) for part in parts]
-        with (
-            setup.model.learning(setup.recipe.adapts_batch_norm),
-            self.smoothing(setup.defense.uses_maps and setup.explainer.gradient != "direct"),
-        ):
+        curved = setup.defense.uses_maps and setup.explainer.gradient != "direct"
+        with setup.model.learning(setup.recipe.adapts_batch_norm), self.smoothing(curved):
             if setup.defense.uses_maps:
                 found = setup.explainer(self._explained(setup.model), images, None, True)
             else:

@@ -30,7 +30,7 @@ def atex(batch: TrainingBatch, w: LossWeights) -> Losses:
     anchors, around = batch.attacked_images[0], batch.attacked_images[1:]
     with torch.no_grad():
         teacher = batch.setup.original(anchors).repeat(len(around), 1)
-    with batch.setup.model.learning(), batch.smoothing():
+    with batch.setup.model.learning():
         # BatchNorm must see clean images too, or its statistics fit only the noise.
         student = batch.setup.model(torch.cat([*around, batch.images]))[: len(teacher)]
     return {"distillation": kl(teacher / ATEX_TEMPERATURE, student).mean() / student.shape[1]}
@@ -43,7 +43,7 @@ def crc_points(batch: TrainingBatch) -> Tensor:
 def crc(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Joo et al. 2023: the input gradient keeps its length and direction under noise. λ_e1 is λ₂, λ_e2 is λ_cos."""
     model, noisy = batch.setup.model, batch.attacked_images
-    with model.learning(), batch.smoothing():
+    with model.learning():
         logits = model(batch.images)
     with batch.smoothing(needs_curvature=True):
         clean, moved = (

@@ -21,6 +21,7 @@ from heatproof.hardening.recipes import choose_recipe
 from heatproof.hardening.stages import StagedTraining, held_eps
 from heatproof.models.classifier import Classifier
 from heatproof.models.inputs import Inputs, Model, prepare
+from heatproof.models.loading import adjusted
 from heatproof.results.harden import Budget, FineTuneResults
 from heatproof.results.record import Part, Record
 from heatproof.runtime.devices import machine_facts
@@ -125,14 +126,15 @@ def build_setup(inputs: Inputs, defense: Defense, settings: HardenSettings) -> S
     target = make_target("square" if settings.target is None else settings.target, (probe.shape[2], probe.shape[3]))
     attacker = Attacker(settings.eps or USUAL_EPS, replace(target, map=target.map.to(model.device)))
     recipe = choose_recipe(defense, settings, inputs)
+    start = adjusted(model, softplus=recipe.softplus) if recipe.softplus else model
     if explainer.foreign and not defense.distils:  # it may rely on the module's layers being as they were
-        learner = model.clone().thawed()
+        learner = start.clone().thawed()
         return Setup(defense, recipe, learner, learner, model, explainer, attacker, settings)
     order = 1 if explainer.uses_layer or defense.distils else 2
-    learner = trainable_copy(model, probe, closed_form=True, order=order)
+    learner = trainable_copy(start, probe, closed_form=True, order=order)
     if defense.distils and learner.has_layer(probe):
         _freeze_head(learner, probe)
-    original, follower = frozen_copy(model, probe, order=order), following_copy(model, probe, order) or learner
+    original, follower = frozen_copy(model, probe, order=order), following_copy(start, probe, order) or learner
     return Setup(defense, recipe, learner, follower, original, explainer, attacker, settings)
 
 

@@ -33,6 +33,9 @@ def outcome(results: HardenResults) -> Verdict:
         "They come from --data, so the original may have been trained on them, which flatters it. Give --test-data."
         * test.from_training_data,
         training.setback,
+        f"The hardened model runs softplus (β = {beta:g}) in place of ReLU, so open it with heatproof.load."
+        if (beta := dict(training.settings).get("softplus"))
+        else "",
         *gains,
         f"On the {results.settings.images:,} audited images: {audit.happened}",
         *(_at_larger_eps(point["eps"], point["robust_accuracy"], point["moved_rate"]) for point in results.sweep[1:]),

@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
@@ -19,6 +19,7 @@ from heatproof.models.backprop import Obstacles
 from heatproof.models.borrowing import in_mode, owners_copy, watching
 from heatproof.models.layers import Branch, Layer, find_layer
 from heatproof.models.outputs import Reader, first_reading, first_tensor, two_sided, with_tensor
+from heatproof.models.smoothing import SmoothReLUs
 
 Statistic = float | Sequence[float] | Tensor | None
 
@@ -53,6 +54,7 @@ class Classifier(nn.Module):
         preprocessing: Preprocessing | None = None,
         architecture: Architecture | None = None,
         multi_label: bool = False,
+        softplus: float | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
@@ -65,6 +67,8 @@ class Classifier(nn.Module):
         """How to build the module again, if it was loaded by name."""
         self.multi_label = multi_label
         """Each output is a yes-or-no decision of its own. The first pass sets this if the module ends in sigmoids."""
+        self.softplus = softplus or None
+        """The β of the softplus that runs in place of each ReLU, in a network that was trained so."""
         self.label: int | None = None
         """The module's output that a `decision` is about."""
         with torch.inference_mode(False):
@@ -202,6 +206,7 @@ class Classifier(nn.Module):
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.layer if self.label is None else (self.layer, self.label)).encode())
+        digest.update(f"softplus {self.softplus:g}".encode() if self.softplus else b"")
         for value in (self.mean, self.std, *self.module.state_dict().values()):
             for tensor in value if isinstance(value, tuple) else [value]:  # a quantised layer packs its weights
                 if isinstance(tensor, Tensor):
@@ -211,7 +216,8 @@ class Classifier(nn.Module):
 
     def _run(self, images: Tensor) -> Tensor:
         inputs = self.standardise(images)
-        with in_mode(self.module, self._learning):
+        smoothing = SmoothReLUs(self.softplus, exact=False) if self.softplus else nullcontext()
+        with in_mode(self.module, self._learning), smoothing:
             scores = self._first_scores(inputs) if self._reader is None else self._reader(self.module, inputs)
         return self._finish(at_least_float32(scores))
 

@@ -22,7 +22,7 @@ from heatproof.models.zoo import build, restore
 from heatproof.runtime.state import isolated
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".pth.tar", ".pt2", ".th", ".ckpt", ".bin")
-SETTINGS = ("mean", "std", "layer", "classes", "preprocessing", "architecture", "multi_label")
+SETTINGS = ("mean", "std", "layer", "classes", "preprocessing", "architecture", "multi_label", "softplus")
 
 
 def load(
@@ -72,7 +72,7 @@ def load_like(model: Classifier, name: str) -> Classifier:
     if name.endswith(CHECKPOINT_SUFFIXES):
         description = _read(name)[1]
         if not (description and description.architecture):
-            return load(model, name)
+            return load(adjusted(model, softplus=0), name)  # only a file's own description makes it softplus
     return load(name)
 
 
@@ -136,6 +136,7 @@ def _described(model: Classifier, description: Description, checkpoint: Checkpoi
         classes=description.classes,
         preprocessing=description.framing,
         multi_label=description.multi_label,
+        softplus=description.softplus,
     )
     if description.label is not None:  # the file has the decision's two class names, and not the labels'
         model.label, model._labels = description.label, None

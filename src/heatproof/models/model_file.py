@@ -34,6 +34,7 @@ class Description:
     framing: Preprocessing
     multi_label: bool | None = None
     label: int | None = None
+    softplus: float | None = None
     portable_names: dict[str, str] = field(default_factory=dict)
     library: str | None = None
     """The name and version of the library that built the module."""
@@ -53,6 +54,7 @@ class Description:
             logits=probe_logits(model) if model.architecture else None,  # first, as a pass can set `multi_label`
             multi_label=model.multi_label,
             label=model.label,
+            softplus=model.softplus,
             portable_names=portable_names(model.module),
             library=installed_library(model.architecture),
         )

@@ -29,6 +29,7 @@ class Tuned(Classifier):
     def __init__(self, plain: Classifier) -> None:
         super().__init__(plain.module, plain.mean, plain.std, classes=plain.classes, preprocessing=plain.preprocessing)
         object.__setattr__(self, "_plain", plain)  # as a submodule, it would put each weight in the state twice
+        self.softplus = plain.softplus
         self.speedups: list[str] = []
         self._head: str | None = None
         self._folded: dict[str, str] = {}

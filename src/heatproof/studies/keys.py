@@ -27,6 +27,8 @@ VERSIONS = {"train": 1, "search-defense": 4, "harden": 2, "search-attack": 3, "a
 """Raise one when a change makes that kind's stored results stale."""
 HUB_VERSION = 2
 """The same, for every job on a hub's model."""
+PAPER_RECIPE_VERSION = 2
+"""The same, for training with a published recipe."""
 MODEL_KEYS = {"model", "weights", "mean", "std", "layer", "classes", "size", "train", "train_epochs"}
 """Stored keys include these even where they are not given."""
 FILE_KEYS = ("model", "weights", "defense", "explainer", "target", "recipe")
@@ -43,6 +45,7 @@ def expand(study: Study) -> list[Job]:
             versions = [VERSIONS[job.kind], *(METHODS[name].version for name in settings.get("methods", ()))]
             versions += [get_defense(settings["defense"]).version] if "defense" in settings else []
             versions += [HUB_VERSION] if job.model.model.partition(":")[0] in HUBS else []
+            versions += [PAPER_RECIPE_VERSION] if "defense" in settings and settings.get("recipe") == "paper" else []
             if settings.get("unlabelled"):
                 settings["unlabelled"] = data_contents(settings["unlabelled"], "train", None)
             if settings.get("backbone"):

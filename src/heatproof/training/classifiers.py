@@ -15,6 +15,7 @@ from heatproof.errors import InputError
 from heatproof.models.batching import fitting_batch_size
 from heatproof.models.classifier import Classifier
 from heatproof.models.inputs import Inputs, Model, prepare
+from heatproof.models.loading import adjusted
 from heatproof.models.saving import save
 from heatproof.results.record import R, Record
 from heatproof.runtime.devices import send
@@ -88,6 +89,8 @@ class Trainer:
     def model(self) -> Classifier:
         """The learner's weights in a plain copy of the user's module."""
         result = self.inputs.model.clone().eval()
+        if self.learner.softplus != result.softplus:
+            result = adjusted(result, softplus=self.learner.softplus).eval()
         result.module.load_state_dict(self.learner.module.state_dict())
         result.classes = self.inputs.data.classes
         return result
