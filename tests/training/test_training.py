@@ -36,7 +36,9 @@ def test_train_writes_a_model_that_knows_itself(cli, model, example):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet8", "timm:resnet10t", "torchvision:shufflenet_v2_x0_5", "helpers:tiny_cnn"])
+@pytest.mark.parametrize(
+    "name", ["resnet8", "timm:resnet10t", "timm:test_vit", "torchvision:shufflenet_v2_x0_5", "helpers:tiny_cnn"]
+)
 def test_train_takes_every_kind_of_architecture(cli, example, name):
     np.savez("d.npz", images=example[0][:12], labels=np.arange(12) % 3)
     assert (

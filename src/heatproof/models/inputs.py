@@ -190,4 +190,7 @@ def _fit(model: Classifier, data: ImageSet) -> tuple[ImageSet, Tensor, int]:
             )
         return option, probe, logits.shape[1]
     shape, cause = failures[0]
-    raise InputError(f"The model does not take images shaped {shape} (C×H×W): {cause}") from cause
+    raise InputError(
+        f"The model does not take images shaped {shape} (C×H×W): {str(cause).rstrip('.')}. "
+        "If it needs another size, give that with --size."
+    ) from cause

@@ -88,6 +88,11 @@ def adjusted(model: Classifier, size: int | tuple[int, int] | None = None, **cha
     return changed
 
 
+def architecture_for(name: str, size: Any) -> Architecture:
+    """timm builds a transformer for one size of image, so it must be told."""
+    return {"name": name, "size": _sides(size)} if size and name.startswith("timm:") else {"name": name}
+
+
 def _sides(size: Any) -> tuple[int, int] | None:
     if size is None:
         return None
@@ -108,7 +113,7 @@ def _read(file: str | os.PathLike) -> tuple[Checkpoint, Description | None]:
 def _named(
     name: str, checkpoint: Checkpoint | None, description: Description | None, size: tuple[int, int] | None
 ) -> Classifier:
-    architecture: Architecture = {"name": name, "size": size} if size and name.startswith("timm:") else {"name": name}
+    architecture = architecture_for(name, size)
     if description and description.architecture and description.architecture["name"] == name:
         architecture = description.architecture
     model = _restored(architecture, checkpoint, description) if checkpoint else build(architecture, pretrained=True)

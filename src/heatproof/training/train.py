@@ -17,7 +17,7 @@ from heatproof.metrics.intervals import wilson
 from heatproof.models.architectures import is_built_in
 from heatproof.models.classifier import Classifier
 from heatproof.models.inputs import Model, first_images
-from heatproof.models.loading import CHECKPOINT_SUFFIXES, adjusted, load
+from heatproof.models.loading import CHECKPOINT_SUFFIXES, adjusted, architecture_for, load
 from heatproof.models.zoo import HUBS, build
 from heatproof.results.record import Record
 from heatproof.results.train import TrainResults
@@ -139,7 +139,8 @@ def _starting_model(model: Model, start: str, data: ImageSet, **overrides: Any) 
     sample = replace(data, preprocessing=replace(data.preprocessing, size=size)).sample(512, 0)
     channels, height, width = first_images(sample).shape[1:]
     count = len(overrides.get("classes") or data.classes or range(int(data.labels.max()) + 1))
-    built = build({"name": name, "classes": max(2, count), "channels": channels}, pretrained=start == "pretrained")
+    architecture = architecture_for(name, overrides.get("size")) | {"classes": max(2, count), "channels": channels}
+    built = build(architecture, pretrained=start == "pretrained")
     built.classes = data.classes
     if is_built_in(name):
         moments = torch.cat([torch.stack([x.mean((2, 3)), x.square().mean((2, 3))], 1) for _, x in sample.batches(16)])
