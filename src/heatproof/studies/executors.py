@@ -11,6 +11,7 @@ import torch
 
 from heatproof.runtime.cluster import Cluster
 from heatproof.runtime.devices import pick_device
+from heatproof.speedups.allocator import keep_freed_memory
 from heatproof.studies.jobs import Job
 from heatproof.studies.store import JobStore
 from heatproof.studies.work import run_job
@@ -49,14 +50,15 @@ class LocalExecutor:
 
 def worker() -> ProcessPoolExecutor:
     """A fresh process, which starts with its first task."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker)
 
 
-def _end_with_parent() -> None:
-    def watch() -> None:
+def _start_worker() -> None:
+    def end_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
+    keep_freed_memory()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
