@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from heatproof.metrics.intervals import Interval, wilson
 
 COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-MOST_ADVISED = 10**6
+MOST_ADVISED, MOST_GROWTH = 10**6, 100
+"""Past these, in all and as a factor, more of the same is no advice."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Estimate:
             return None
         if not self.is_rate:
             factor = ((self.interval[">" in comparison] - self.value) / (bound - self.value)) ** 2
-            return factor if factor * count < MOST_ADVISED else None
+            return factor if factor < MOST_GROWTH and factor * count < MOST_ADVISED else None
         needed = count + 1
         while needed < MOST_ADVISED and any(holds(end, bound) for end in wilson(self.value, needed)):
             needed += 1 + needed // 100
