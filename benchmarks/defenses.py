@@ -12,6 +12,7 @@ from common import FOLDER, print_row, resnet20
 import heatproof as hp
 from heatproof.data.sources import open_data
 from heatproof.hardening.harden import fine_tune
+from heatproof.speedups.allocator import keep_freed_memory
 from heatproof.training.evaluate import accuracy
 
 VALIDATION_IMAGES = 1500
@@ -37,7 +38,9 @@ def harden(folder, defense, device, **options):
 def judge(folder, device, images=2000, validate=False, **options):
     test, eps = budget_and_test()[1], json.loads((folder / "training.json").read_text())["settings"]["eps"]
     data, model = validation_and_training()[0] if validate else test, hp.load(folder / "model.safetensors").to(device)
-    record = hp.audit(model, data, limit=images, eps=eps, reference=resnet20(), **options)
+    head = model.module.linear.weight.data
+    head -= head.mean(0)  # no probability changes, and a picture painted under all classes would go
+    record = hp.audit(model, data, limit=images, eps=eps, reference=resnet20(), workdir=folder, **options)
     hp.write_run(record, folder / "-".join(map(str, ["audit", images, validate, *options.values()])), overwrite=True)
     clean, worst, controls = (record.to_dict()[part] for part in ("clean", "worst_case", "controls"))
     print_row(
@@ -45,10 +48,12 @@ def judge(folder, device, images=2000, validate=False, **options):
         255 * eps,
         accuracy(model, data, model.device),
         clean["accuracy"],
-        *(worst[name] for name in ("robust_accuracy", "fooling_rate", "vulnerability")),
+        *(worst[name] for name in ("robust_accuracy", "fooling_rate", "vulnerability", "moved_rate")),
         clean["fidelity"],
         controls["spread"] / controls["reference_spread"],
         clean["faithfulness"],
+        clean["runner_up_pcc"],
+        *(answer.holds for answer in record.results.verdict.answers.values()),
     )
 
 
@@ -68,9 +73,11 @@ def main():
     defense, epochs, eps = (given.pop(name) for name in ("defense", "epochs", "eps"))
     if not (given["folder"] / "model.safetensors").exists():
         harden(given["folder"], defense, given["device"], epochs=epochs, eps=eps, workdir=given["folder"])
-    print_row("Model", "ε", "Clean, all", "Clean, audited", "Robust", "FR", "Vul", "Fid", "Spread kept", "Faithfulness")
+    figures = "Clean, all", "Clean, audited", "Robust", "FR", "Vul", "Moved", "Fid", "Spread kept", "Faithfulness"
+    print_row("Model", "ε", *figures, "Runner-up PCC", "Stable", "Undisguised", "Tied")
     judge(**given)
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     main()

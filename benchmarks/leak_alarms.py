@@ -10,6 +10,7 @@ import victims
 from common import FOLDER, print_row
 
 import heatproof as hp
+from heatproof.speedups.allocator import keep_freed_memory
 
 SMALL = {"queries": 750, "epochs": 15, "seeds": 1, "backbone": "none", "budgets": "none", "serve": "none"}
 
@@ -33,4 +34,5 @@ def main():
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     main()
