@@ -15,9 +15,10 @@ import torch
 from helpers import results, wait_for, without_run
 
 import heatproof as hp
-from heatproof.report.study import latex
+from heatproof.report.study import latex, summary_table
 from heatproof.report.tables import Cell, Table
 from heatproof.results.record import Figures
+from heatproof.results.study import StudyResults
 from heatproof.runtime import cluster as clusters
 from heatproof.runtime.cluster import on_loopback
 from heatproof.studies import work
@@ -58,6 +59,23 @@ def test_rows_have_every_seed(undisturbed):
     assert [row["seed"] for row in rows] == [0, 1]
     assert rows[0]["published"] == {}
     assert rows[0]["fidelity"] > 0
+
+
+def test_a_studys_answers_are_the_worst_over_the_seeds():
+    row = {"kind": "audit", "job": "j", "published": {}, "defense": "painted", "goal": "worst case", "stable": "yes"}
+    rows = [
+        row | {"seed": 0, "undisguised": "undecided", "tied": "no"},
+        row | {"seed": 1, "undisguised": "yes", "tied": "undecided"},
+    ]
+    table = summary_table(StudyResults.of(kind="study", rows=rows, details=[], failures=[]), "answers")
+    assert [cell.text for cell in table.rows[0][1]] == ["yes", "undecided", "no"]
+
+
+@pytest.mark.slow
+def test_each_audit_has_its_answers_in_one_row(undisturbed):
+    rows = [row for row in undisturbed["rows"] if "tied" in row]
+    assert [row["goal"] for row in rows] == ["worst case"] * 6
+    assert all(row["stable"] != "yes" for row in rows)  # six images and two goals cannot show that
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from heatproof.report.tables import Cell, Table, label, number
-from heatproof.results.study import StudyResults
+from heatproof.results.study import ANSWERS, StudyResults
 
 _SUBJECT = ["defense", "trained_goal", "trained_target"]
 PLACES = {
@@ -14,7 +14,9 @@ PLACES = {
     "leak": ["model", *_SUBJECT, "extraction", "method", "served", "queries", "pretrain_epochs"],
 }
 _MAP_FIGURES = ["forgeability", "vulnerability", "fidelity", "deviation"]
+_QUESTIONS = ["stable", "undisguised", "tied"]
 TABLES = {
+    "answers": ("audit", _QUESTIONS),
     "audits": ("audit", ["accuracy", "robust_accuracy", "fooling_rate", *_MAP_FIGURES, "spread"]),
     "audits-by-pcc-and-ssim": (
         "audit",
@@ -33,6 +35,7 @@ def summary(results: StudyResults, name: str) -> pd.DataFrame:
     """A row for each place in the study, named by what varies: means, deviations and published values."""
     kind, figures = TABLES[name]
     rows = [row.model_dump() for row in results.rows if row.kind == kind]
+    rows = [row for row in rows if name != "answers" or row.get("tied")]
     if not rows:
         return pd.DataFrame()
     places = [[row.get(key) for key in PLACES[kind]] for row in rows]
@@ -45,6 +48,9 @@ def summary(results: StudyResults, name: str) -> pd.DataFrame:
     groups = values.groupby(pd.Series([title or "all" for title in titles], name="setting"), sort=False)
     columns = {"seeds": groups["seed"].nunique()}
     for figure in (figure for figure in figures if figure in values and values[figure].notna().any()):
+        if figure in _QUESTIONS:
+            columns[figure] = groups[figure].agg(lambda seeds: min(seeds, key=list(ANSWERS.values()).index))
+            continue
         columns |= {figure: groups[figure].mean(), f"{figure}_deviation_over_seeds": groups[figure].std()}
         if f"{figure}_published" in values:
             columns[f"{figure}_published"] = groups[f"{figure}_published"].first()
@@ -58,6 +64,8 @@ def summary_table(results: StudyResults, name: str) -> Table:
     figures = [figure for figure in TABLES[name][1] if figure in frame]
 
     def cell(row: Any, figure: str) -> Cell:
+        if figure in _QUESTIONS:
+            return Cell(row[figure])
         mean, deviation, published = (
             number(figure, value) if pd.notna(value := row.get(figure + suffix)) else ""
             for suffix in ("", "_deviation_over_seeds", "_published")

@@ -5,6 +5,9 @@ from typing import Any
 from heatproof.results.audit import Curve
 from heatproof.results.record import Figures, Part, Results
 
+ANSWERS = {False: "no", None: "undecided", True: "yes"}
+"""How a row gives an audit's three answers, the worst first."""
+
 
 class SearchResults(Results):
     kind: str = "search"

@@ -12,7 +12,7 @@ from heatproof.metrics.intervals import Interval
 from heatproof.results.audit import AuditResults
 from heatproof.results.leak import LeakResults
 from heatproof.results.record import Figures, Part, Record
-from heatproof.results.study import Detail, Row, StudyResults
+from heatproof.results.study import ANSWERS, Detail, Row, StudyResults
 from heatproof.runs.reading import open_run
 from heatproof.settings.study import Options
 from heatproof.studies.jobs import Job
@@ -56,8 +56,9 @@ def _audit_rows(found: AuditResults) -> Iterator[Cells]:
     failed = ", ".join(check.name for check in found.failed_checks)
     clean = _numbers(found.clean) | {"spread": found.controls.spread, "failed_checks": failed or None}
     worst = {"worst case": found.worst_case} if len(found.goals) > 1 else {}
+    answers = {name: ANSWERS[answer.holds] for name, answer in found.verdict.answers.items()}
     for goal, figures in (found.goals | worst).items():
-        yield {"goal": goal} | clean | _numbers(figures)
+        yield {"goal": goal} | clean | _numbers(figures) | (answers if goal in worst or not worst else {})
 
 
 def _leak_rows(found: LeakResults) -> Iterator[Cells]:
