@@ -61,6 +61,18 @@ def test_rows_have_every_seed(undisturbed):
     assert rows[0]["fidelity"] > 0
 
 
+@pytest.mark.slow
+def test_an_audit_that_was_cut_off_keeps_its_attacks(monkeypatch):
+    (job,) = expand(read_study(write_study("audit = { goals = ['po'], images = 4, steps = 2 }")))
+    store, threads = JobStore(Path("out")), torch.get_num_threads()
+    with monkeypatch.context() as patched, pytest.raises(OSError):
+        patched.setattr(work, "write_data", MagicMock(side_effect=OSError))
+        work.run_job(job, store, "cpu", threads)
+    monkeypatch.setattr("heatproof.auditing.shard.Plan.audit", MagicMock(side_effect=AssertionError))
+    work.run_job(job, store, "cpu", threads)
+    assert store.has(job.key)
+
+
 def test_a_studys_answers_are_the_worst_over_the_seeds():
     row = {"kind": "audit", "job": "j", "published": {}, "defense": "painted", "goal": "worst case", "stable": "yes"}
     rows = [

@@ -86,7 +86,8 @@ def _harden(inputs: JobInputs) -> Trained:
 
 
 def _audit(inputs: JobInputs) -> Record:
-    return audit(inputs.model(), inputs.data("test"), reference=inputs.model("reference"), **inputs.options)
+    model, reference = inputs.model(), inputs.model("reference")
+    return audit(model, inputs.data("test"), reference=reference, workdir=inputs.workdir, **inputs.options)
 
 
 def _search_attack(inputs: JobInputs) -> Record:
