@@ -1,0 +1,176 @@
+"""Write the tables of docs/findings.md from figures.jsonl: `python benchmarks/tables.py`.
+
+Each stands between a comment with its name and `<!-- end -->`.
+"""
+
+import json
+import re
+from itertools import product
+from pathlib import Path
+
+from measured import by_seed, difference, figure, lines, over_seeds
+
+from heatproof.results.study import ANSWERS
+from heatproof.studies.rows import PUBLISHED
+
+PAGE = Path(__file__).parents[1] / "docs" / "findings.md"
+QUERIES = 8000
+SMALL_EFFECT = 0.02
+"""What "makes little difference" allows: the gain that `leak` takes to matter."""
+PAPER_AGREEMENT = {"baseline": 66.1, "set": 68.5, "det": 73.0, "let": 73.7}
+HALVES = ("left-half", "right-half")
+
+
+def shown(numbers, scale=100, digits=1, sign=""):
+    if not numbers:
+        return ""
+    value, *ends = (f"{scale * number:{sign}.{digits}f}".replace("-", "−") for number in numbers)
+    return f"{value} ({' to '.join(ends)})" if ends else value
+
+
+def distance(numbers):
+    return shown(numbers, 1, 3)
+
+
+def points(numbers):
+    return shown(numbers, sign="+")
+
+
+def published(defense, name):
+    """Under `dual-targeted`, and for a defense that trains against a goal, as trained against that one."""
+    for line in map(json.loads, PUBLISHED.read_text().splitlines()):
+        if (line["where"].get("defense"), line["where"].get("goal")) == (defense, "dual-targeted"):
+            return f"{100 * line['figures'][name]:.1f}"
+    return ""
+
+
+def defenses():
+    yield "Defense", "Epochs", "Clean, %", "Robust, %", "FR, %", "Moved, %", "Vul", "Paper: clean, robust, FR"
+    for line in lines("defenses"):
+        name, clean, worst = line["where"]["defense"], line["figures"]["clean"], line["figures"]["worst"]
+        rates = [shown(worst[rate]) for rate in ("robust_accuracy", "fooling_rate", "moved_rate")]
+        theirs = filter(None, (published(name, each) for each in ("accuracy", "robust_accuracy", "fooling_rate")))
+        cells = shown(clean["accuracy"]), *rates, distance(worst["vulnerability"]), ", ".join(theirs)
+        yield f"`{name}`", f"{line.get('epochs', 0):g}", *cells
+
+
+def answers():
+    yield "Defense", "Stable", "Undisguised", "Tied", "Fid", "Spread kept", "Runner-up PCC", "Failed checks"
+    for line in lines("defenses"):
+        clean, said = line["figures"]["clean"], [ANSWERS[holds] for holds in line["answers"].values()]
+        maps = distance(clean["fidelity"][:1]), f"{line['spread_kept']:.0%}", shown(clean["runner_up_pcc"][:1], 1, 2)
+        yield f"`{line['where']['defense']}`", *said, *maps, ", ".join(line["failed_checks"])
+
+
+def recipes():
+    yield "Defense", "Epochs", "Clean, %", "Robust: `paper`", "`auto`", "FR: `paper`", "`auto`", "Paper: clean, FR"
+    for line in lines("published", scale="auto"):
+        name = line["where"]["defense"]
+        attacked = [
+            shown(figure("dual-targeted", rate, "published", scale=scale, defense=name))
+            for rate, scale in product(("robust_accuracy", "fooling_rate"), ("paper", "auto"))
+        ]
+        theirs = f"{published(name, 'accuracy')}, {published(name, 'fooling_rate')}"
+        yield f"`{name}`", f"{line.get('epochs', 0):g}", shown(line["figures"]["clean"]["accuracy"]), *attacked, theirs
+
+
+def goal_transfer():
+    yield "Defense", "Trained against", "Clean, %", "Robust, %", "FR, %", "Vul"
+    for line in lines("goal-transfer"):
+        where, worst = line["where"], line["figures"]["worst"]
+        rates = line["figures"]["clean"]["accuracy"], worst["robust_accuracy"], worst["fooling_rate"]
+        yield (
+            f"`{where['defense']}`",
+            where.get("trained_goal", ""),
+            *map(shown, rates),
+            distance(worst["vulnerability"]),
+        )
+
+
+def fooled(defense, trained, target):
+    where = {"defense": defense, "trained_target": trained, "target": target}
+    return figure("dual-targeted", "fooling_rate", "target-transfer", **where)
+
+
+def target_transfer():
+    yield "Defense", "Trained against", *(f"FR toward `{half}`, %" for half in HALVES)
+    for line in lines("target-transfer", target=HALVES[0]):
+        name, trained = line["where"]["defense"], line["where"].get("trained_target")
+        yield f"`{name}`", trained or "", *(shown(fooled(name, trained, half)) for half in HALVES)
+
+
+def agreement(method, name="agreement", extraction=None):
+    return by_seed(extraction or ("joint" if method == "joint" else "published"), f"{method} {QUERIES}", name)
+
+
+def methods():
+    yield "Method", "Agreement, %", "Over `baseline`, points", "Over its own shuffled maps, points", "Paper"
+    for name in ("baseline", "prada", "milli", "set", "det", "let", "joint"):
+        if len(own := agreement(name)) > 1:
+            lead = None if name == "baseline" else over_seeds(own, agreement("baseline"))
+            gain = over_seeds(own, agreement(name, "shuffled_agreement"))
+            yield f"`{name}`", shown(over_seeds(own)), points(lead), points(gain), str(PAPER_AGREEMENT.get(name, ""))
+
+
+def hardened_leak():
+    yield "Model", "Agreement from 256 queries, %", "Without maps", "Largest gain from maps, points"
+    for line in lines("hardening-vs-leak"):
+        whole, gain = line["figures"]["joint 256"], line["figures"]["largest"]["gain"]
+        yield f"`{line['where']['defense']}`", shown(whole["agreement"]), shown(whole["no_map_agreement"]), points(gain)
+
+
+def above_zero(gap):
+    return "held" if gap[1] > 0 else "failed" if gap[2] < 0 else "undecided at this scale"
+
+
+def small(gap):
+    if gap[1] > SMALL_EFFECT or gap[2] < -SMALL_EFFECT:
+        return "failed"
+    return "held" if gap[1] > -SMALL_EFFECT and gap[2] < SMALL_EFFECT else "undecided at this scale"
+
+
+def judged(claim, evidence, gap, rule=above_zero):
+    return claim, evidence, points(gap), rule(gap) if gap else "not measured"
+
+
+def first_paper():
+    def worst(defense, name):
+        return figure("worst", name, "defenses", defense=defense)
+
+    yield "Finding", "Evidence", "Points", "Here"
+    for other in ("atex", "crc", "x-pgd-at"):
+        gap = difference(worst(other, "fooling_rate"), worst("pgd-at", "fooling_rate"))
+        yield judged(f"Plain adversarial training guards the map better than `{other}`", "its FR less `pgd-at`'s", gap)
+    for name in ("x-pgd-at", "x-trades"):
+        gaps = [difference(fooled("none", None, b), fooled(name, a, b)) for a, b in (HALVES, HALVES[::-1])]
+        gap = min(gaps) if all(gaps) else None
+        yield judged(f"`{name}` trained on one target guards against another", "the lesser fall in FR", gap)
+
+
+def second_paper():
+    yield "Conclusion", "Evidence", "Points", "Here"
+    gap = over_seeds(by_seed("pretraining", "let after 10"), by_seed("pretraining", "let after 1"))
+    yield judged("A few epochs of pretraining suffice", "`let` after 10 epochs less after 1", gap, small)
+    for name in ("set", "det", "let"):
+        gap = over_seeds(agreement(name), agreement("baseline"))
+        yield judged(f"`{name}` beats a copy that has only labels", "its agreement less `baseline`'s", gap)
+    gap = over_seeds(agreement("let", extraction="subset"), agreement("let"))
+    yield judged("Knowing the training set matters little", "`let` on training images less on others", gap, small)
+    gap = over_seeds(agreement("joint"), agreement("joint", "no_map_agreement"))
+    yield judged("Maps get more out of each query", "`joint` with maps less without", gap)
+
+
+TABLES = (first_paper, second_paper, defenses, answers, recipes, goal_transfer, target_transfer, methods, hardened_leak)
+
+
+def filled(page):
+    def table(found):
+        header, *rows = next(each for each in TABLES if each.__name__ == found[1])()
+        body = [f"| {' | '.join(header)} |", "|" + "---|" * len(header), *(f"| {' | '.join(row)} |" for row in rows)]
+        return "\n".join([f"<!-- {found[1]} -->", *(body if rows else ["Not measured."]), "<!-- end -->"])
+
+    return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", table, page, flags=re.S)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(filled(PAGE.read_text()))
