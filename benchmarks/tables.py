@@ -130,7 +130,7 @@ def small(gap):
 
 
 def judged(claim, evidence, gap, rule=above_zero):
-    return claim, evidence, points(gap), rule(gap) if gap else "not measured"
+    return gap and (claim, evidence, points(gap), rule(gap))
 
 
 def first_paper():
@@ -165,9 +165,9 @@ TABLES = (first_paper, second_paper, defenses, answers, recipes, goal_transfer, 
 
 def filled(page):
     def table(found):
-        header, *rows = next(each for each in TABLES if each.__name__ == found[1])()
+        header, *rows = filter(None, next(each for each in TABLES if each.__name__ == found[1])())
         body = [f"| {' | '.join(header)} |", "|" + "---|" * len(header), *(f"| {' | '.join(row)} |" for row in rows)]
-        return "\n".join([f"<!-- {found[1]} -->", *(body if rows else ["Not measured."]), "<!-- end -->"])
+        return "\n".join([f"<!-- {found[1]} -->", *(body if rows else []), "<!-- end -->"])
 
     return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", table, page, flags=re.S)
 

@@ -81,6 +81,14 @@ def test_commands_run(page, cli, spawn, model, images, labels):
         assert status == ("--fail-if" in arguments), f"{line}\n{printed}"
 
 
+def test_the_findings_are_those_of_the_data_file(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from tables import PAGE, filled
+
+    assert "| `anchor` |" in PAGE.read_text()
+    assert filled(PAGE.read_text()) == PAGE.read_text()
+
+
 def label_the_maps(folder):
     distances = json.loads((folder / "distances.json").read_text())
     for name in ("a.csv", "b.csv"):
