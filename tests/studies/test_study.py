@@ -189,6 +189,20 @@ def test_keys_follow_a_file_that_the_model_imports(monkeypatch):
     assert key(0.1) == key("1 / 10") != key(0.2)
 
 
+@pytest.mark.slow
+def test_keys_follow_a_file_that_a_defense_imports():
+    def key(name):
+        Path("naming.py").write_text(f"NAME = {name!r}")
+        study = write_study("models.a.model = 'example'\ndefenses.a.defense = 'mine.py:defense'")
+        return expand(read_study(study))[-1].key
+
+    Path("mine.py").write_text(
+        "from dataclasses import replace\nfrom naming import NAME\nfrom heatproof.defenses.table import DEFENSES\n"
+        "defense = replace(DEFENSES['trades'], name=NAME)"
+    )
+    assert key("a") == key("a") != key("bb")
+
+
 def test_jobs_keep_the_keys_of_release_0_3_1_unless_their_method_has_changed():
     old = json.loads((STORED / "keys.json").read_text())
     jobs = [job for job in expand(read_study(str(STORED / "keys.toml"))) if job.kind != "audit"]

@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
+import sysconfig
 import zlib
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +26,23 @@ def source_file(spec: str) -> Path | None:
     where = spec.rpartition(":")[0]
     found = where if where.endswith(".py") else getattr(_module(where), "__file__", None)
     return Path(found) if found else None
+
+
+def imported_files(spec: str) -> list[Path]:
+    """The files that importing the code brings in, apart from installed libraries. It needs a fresh process."""
+    import_object(spec)
+    own = source_file(spec)
+    libraries = [Path(each).resolve() for each in (sysconfig.get_path("stdlib"), Path(__file__).parents[1])]
+    modules = {module for name, module in sys.modules.items() if name not in ("__main__", "__mp_main__")}
+    # Not getattr, which wakes lazy modules.
+    files = {Path(file).resolve() for module in modules if (file := inspect.getattr_static(module, "__file__", None))}
+    return sorted(
+        file
+        for file in files - {own and own.resolve()}
+        if file.is_file()
+        and not {"site-packages", "dist-packages"} & set(file.parts)
+        and not any(map(file.is_relative_to, libraries))
+    )
 
 
 def import_object(spec: str) -> Any:

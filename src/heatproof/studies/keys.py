@@ -15,7 +15,7 @@ from heatproof.errors import InputError
 from heatproof.explainers.table import get_explainer
 from heatproof.extraction.methods import METHODS
 from heatproof.models.zoo import HUBS, runs_user_code
-from heatproof.runtime.plugins import source_file
+from heatproof.runtime.plugins import imported_files, source_file
 from heatproof.runtime.state import isolated
 from heatproof.settings.study import ModelTable, Study
 from heatproof.studies.estimate import model_and_probe
@@ -37,6 +37,7 @@ FILE_KEYS = ("model", "weights", "defense", "explainer", "target", "recipe")
 def expand(study: Study) -> list[Job]:
     """The study's jobs with their keys. Two may share a key, and then a result. A missing input is named now."""
     jobs, contents, data_contents = list_jobs(study), cache(_contents), cache(_data_contents)
+    imports = cache(_imports)
     with worker() as fresh:  # this process may hold an older import of the user's files
         behaviour = cache(lambda model, explainer: fresh.submit(_behaviour, model, explainer).result())
         for job in jobs:
@@ -60,6 +61,9 @@ def expand(study: Study) -> list[Job]:
             explainer = settings["explainer"] if _is_code("explainer", settings.get("explainer", "")) else None
             if explainer or _is_code("model", job.model.model):
                 described["behaviour"] = behaviour(job.model, explainer)
+            code = [settings[key] for key in ("defense", "recipe") if _is_code(key, settings.get(key, ""))]
+            if imported := [digest for name in code for digest in imports(name)]:
+                described["imports"] = imported
             job.key = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:20]
     return jobs
 
@@ -77,6 +81,12 @@ def _contents(key: str, name: str) -> str:
     if not path.is_file():
         raise InputError(f"The {key} file {path} does not exist.")
     return file_digest(path) + (name.rpartition(":")[2] if is_code else "")
+
+
+def _imports(name: str) -> list[str]:
+    """A defense or an attack cannot be probed as cheaply as a model, so the files that it imports count instead."""
+    with worker() as fresh:
+        return sorted(map(file_digest, fresh.submit(imported_files, name).result()))
 
 
 def _data_contents(source: str, split: str, window: tuple[float, float] | None) -> str:
