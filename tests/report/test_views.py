@@ -7,6 +7,7 @@ import torch
 
 import heatproof as hp
 from heatproof.data.pixels import save_png
+from heatproof.report.tables import side_by_side
 
 pytestmark = pytest.mark.slow
 
@@ -31,3 +32,13 @@ def test_maps_and_attacks_plot_themselves(model, images):
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert len(hp.plot(torch.rand(3, 8, 8)).axes) == 3
     assert len(hp.plot(hp.explain(model, images), images).axes) == 12
+
+
+def test_a_worst_case_over_too_few_goals_is_shown_as_a_bound(model, images, labels):
+    def marks(goals):
+        results = hp.audit(model, images[:4], labels[:4], goals=goals, steps=2).results
+        return {name: cells[0].text[0] for name, cells in side_by_side({"a": results}).rows if cells[0].text[0] in "≤≥"}
+
+    assert marks("po,eo-untargeted") == {"Disguised": "≥"}
+    assert marks("eo-untargeted") == {"Disguised": "≥", "Robust accuracy": "≤"}
+    assert marks("ep,eo-untargeted") == {}

@@ -1,11 +1,12 @@
 """The tables that both the terminal and the page show."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from heatproof.metrics.figures import FIGURES
-from heatproof.results.audit import AuditResults
+from heatproof.results.audit import AuditResults, lacking_goals
 from heatproof.results.leak import LeakResults
 from heatproof.results.record import Figures
 
@@ -43,39 +44,44 @@ def number(figure: str, value: Any) -> str:
     return f"{value:.1%}" if figure in PERCENTAGES else f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
 
 
-def cell(figures: Figures, figure: str) -> Cell:
-    interval = figures.intervals.get(figure) or ()
-    return Cell(number(figure, figures[figure]), " to ".join(number(figure, end) for end in interval))
+def cell(figures: Figures, figure: str, worst_of: Iterable[str] | None = None) -> Cell:
+    """A worst case over too few goals is shown as the bound that it is, so that 0% is not taken for safe."""
+    text, interval = number(figure, figures[figure]), figures.intervals.get(figure) or ()
+    known = FIGURES.get(figure)
+    if worst_of is not None and known and figures[figure] is not None and lacking_goals(known.threats, worst_of):
+        text = f"{'≥' if known.worst == 'max' else '≤'} {text}"
+    return Cell(text, " to ".join(number(figure, end) for end in interval))
 
 
-def figure_table(first: str, rows: dict[str, Figures], figures: list[str]) -> Table:
-    """Columns with nothing in them are left out."""
+def figure_table(
+    first: str, rows: dict[str, Figures], figures: list[str], worst_of: Mapping[str, Iterable[str]] | None = None
+) -> Table:
+    """Columns with nothing in them are left out. `worst_of` has the goals of the rows that are worst cases."""
     shown = [figure for figure in figures if any(row[figure] is not None for row in rows.values())]
-    return Table([first, *map(label, shown)], [(name, [cell(row, f) for f in shown]) for name, row in rows.items()])
+    cells = [(name, [cell(row, f, (worst_of or {}).get(name)) for f in shown]) for name, row in rows.items()]
+    return Table([first, *map(label, shown)], cells)
 
 
 def goal_table(results: AuditResults, main: bool = True) -> Table:
     """The main figures, or all the others."""
     rows = results.goals | {"worst case": results.worst_case, "random noise": results.controls.noise}
     others = [name for name, figure in FIGURES.items() if figure.worst and name not in MAIN_FIGURES]
-    return figure_table("Goal", rows, MAIN_FIGURES if main else [*others, "blank_maps"])
+    return figure_table("Goal", rows, MAIN_FIGURES if main else [*others, "blank_maps"], {"worst case": results.goals})
 
 
 def comparison_table(results: AuditResults) -> Table:
     figures = ["unstable_rate", "disguised_rate", "robust_accuracy"]
-    rows = [
-        (
-            name,
-            [Cell(each.verdict.level), cell(each.clean, "untied_rate"), *(cell(each.worst_case, f) for f in figures)],
-        )
-        for name, each in results.compared.items()
-    ]
+    rows = []
+    for name, each in results.compared.items():
+        worst = [cell(each.worst_case, figure, each.goals) for figure in figures]
+        rows.append((name, [Cell(each.verdict.level), cell(each.clean, "untied_rate"), *worst]))
     return Table(["", "Verdict", *map(label, ["untied_rate", *figures])], rows)
 
 
 def class_table(results: AuditResults, most: int = 20) -> Table:
     figures = ["images", "unreliable_rate", "disguised_rate", "robust_accuracy"]
-    return figure_table("Class", dict(islice(results.by_class.items(), most)), figures)
+    rows = dict(islice(results.by_class.items(), most))
+    return figure_table("Class", rows, figures, dict.fromkeys(rows, results.goals))
 
 
 def side_by_side(audits: dict[str, Any], attacked: bool = True) -> Table:
@@ -87,7 +93,7 @@ def side_by_side(audits: dict[str, Any], attacked: bool = True) -> Table:
         "controls": ["spread", "constant_map_fidelity", "blank_maps"],
     }
     rows = [
-        (label(figure), [cell(getattr(audit, part), figure) for audit in audits.values()])
+        (label(figure), [cell(getattr(audit, part), figure, audit.goals) for audit in audits.values()])
         for part, names in figures.items()
         for figure in names
         if any(getattr(audit, part)[figure] is not None for audit in audits.values())

@@ -16,6 +16,12 @@ GOALS_NEEDED = {
 """For each threat, the sets of goals that attack it in full."""
 
 
+def lacking_goals(threats: Iterable[str], goals: Iterable[str]) -> list[str]:
+    """What must be added to the goals before they attack these threats in full."""
+    run, needed = set(goals), [GOALS_NEEDED[threat] for threat in threats]
+    return sorted({goal for sets in needed if not any(each <= run for each in sets) for goal in sets[0]})
+
+
 class Audited(Part):
     """What was tested, and how. All of `AuditSettings` stands beside these."""
 
@@ -113,9 +119,8 @@ class AuditResults(Results):
         if goal:
             gaps = [] if threats <= goal.threats else [f"The goal {goal.name} does not attack it."]
         else:
-            needed = [GOALS_NEEDED[threat] for threat in threats]
-            lacking = [sets[0] for sets in needed if not any(each <= self.goals.keys() for each in sets)]
-            gaps = [f"Add {' and '.join(sorted(set().union(*lacking)))} to --goals."] if lacking else []
+            lacking = lacking_goals(threats, self.goals)
+            gaps = [f"Add {' and '.join(lacking)} to --goals."] if lacking else []
         picks_a_class = bool(figure.threats) and (goal is None or goal.prediction != "keep")
         narrowings = {
             "The attacks were cut short.": bool(self.stop and self.stop.bounds),
