@@ -90,7 +90,8 @@ def adjusted(model: Classifier, size: int | tuple[int, int] | None = None, **cha
 
 def architecture_for(name: str, size: Any) -> Architecture:
     """timm builds a transformer for one size of image, so it must be told."""
-    return {"name": name, "size": _sides(size)} if size and name.startswith("timm:") else {"name": name}
+    sides = _sides(size) if name.startswith("timm:") else None
+    return {"name": name, "size": sides} if sides else {"name": name}
 
 
 def _sides(size: Any) -> tuple[int, int] | None:
