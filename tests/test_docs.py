@@ -18,7 +18,6 @@ STAND_INS = {  # for what needs a network, a GPU or a cluster
     "timm:resnet18.a1_in1k": "example",
     "MODEL": "example",
     "ants-bees --size 128": "example",
-    "ants-bees/train --eval-data ants-bees/val": "example",
     "ants-bees": "example",
     "$RESNET": "--model example --data example",
     "--data cifar10-train.npz --test-data cifar10-test.npz": "",

@@ -20,7 +20,7 @@ from heatproof.extraction.statistics import agreement_interval, gain_interval
 from heatproof.extraction.verdict import recommend
 from heatproof.results.gate import closing_reasons, parse_conditions
 from heatproof.results.leak import Served, figure_ranges
-from heatproof.results.record import Check
+from heatproof.results.record import Check, Figures
 from heatproof.runtime.plugins import import_object
 from heatproof.settings.leak import LeakSettings
 from heatproof.systems.answers import PROBES
@@ -198,6 +198,24 @@ def test_the_gate_opens_only_on_a_valid_run_whose_whole_interval_is_safe():
     assert "positive-control check failed" in closed("gain>0.02", checks=blind)
     assert "Add joint" in closed("gain>0.02", method="set")
     assert "undefined" in closed("gain>0.02", None, (None, None), method=None)
+
+
+def test_the_advice_never_asks_for_more_seeds_than_are_allowed():
+    assert "seeds" not in closed("gain>0.02", 0.011, (-0.076, 0.098), seeds=24)
+
+
+@pytest.mark.parametrize("figure", ["agreement", "control_agreement"])
+def test_a_gate_on_agreement_judges_the_best_copy_at_any_budget(figure):
+    def point(queries, value):
+        ends = dict.fromkeys(("agreement", "no_map_agreement"), (value - 0.01, value + 0.01))
+        return Figures.of(queries=queries, agreement=value, no_map_agreement=value, intervals=ends)
+
+    found = hp.open_run(Path(__file__).parents[1] / "format-1" / "leak").results
+    found.checks, found.settings.seeds, found.leak.intervals = [], 3, {figure: (0.59, 0.61)}
+    found.leak.queries, found.leak.agreement, found.leak.control_agreement = 16, 0.6, 0.6
+    found.methods["joint"].curve = [point(16, 0.6), point(64, 0.95)]
+    conditions = parse_conditions([f"{figure}>0.9", f"{figure}>0.97"], figure_ranges(["joint"]))
+    assert closing_reasons(conditions, found) == [f"{figure}>0.9: leak.{figure} is 0.95."]
 
 
 @pytest.mark.slow

@@ -1,5 +1,8 @@
 """The pretrained thief, the curve and the positive control. The bundled model stands in for a public backbone."""
 
+from pathlib import Path
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,8 @@ import heatproof as hp
 from heatproof.data.preprocessing import Preprocessing
 from heatproof.data.sources import open_data
 from heatproof.extraction import backbones
+from heatproof.extraction.copies import Copy
+from heatproof.extraction.curve import Point
 from heatproof.extraction.experiment import set_up
 from heatproof.extraction.features import Features
 from heatproof.extraction.prices import prices
@@ -41,6 +46,8 @@ def test_the_command_prices_a_copy_from_a_backbone(cli):
     assert min(copy["agreement"] for copy in found["copies"].values()) > 0.7
     assert [price["agreement"] for price in found["prices"]] == [0.8, 0.9, 0.95]
     assert found["settings"]["unlabelled_images"] > 64
+    assert found["run"]["command"].startswith("heatproof leak --backbone example")
+    assert "| Agreement | Queries with maps" in Path("l/summary.md").read_text()
 
 
 @pytest.mark.slow
@@ -141,6 +148,14 @@ def test_a_copy_is_chosen_only_on_queries_that_both_held_out():
     assert clearly_beats(np.array([np.nan] * 4 + [1.0] * 4), holder)
     assert not clearly_beats(np.array([1.0] * 4 + [np.nan] * 4), holder)
     assert not clearly_beats(np.full(8, np.nan), holder)
+
+
+@pytest.mark.parametrize(("right", "chosen"), [(4, "kept"), (5, "kept"), (3, "first")])
+def test_without_maps_the_kept_copy_stays_unless_it_does_worse(right, chosen):
+    first, kept = Copy("first", None), Copy("kept", None)
+    trials = MagicMock(queries=8, **{"copies.return_value": [first, kept]})
+    trials.fitted = lambda trial: MagicMock(held_out=(torch.arange(8) < (right if trial.copy == kept else 4)).float())
+    assert Point(trials, "joint", kept, 8, range(1)).without_maps().copy.name == chosen
 
 
 def test_testing_several_budgets_raises_the_bar_for_an_alarm():

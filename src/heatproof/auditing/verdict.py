@@ -98,6 +98,8 @@ def _answer(estimate: Estimate, finding: str, note: str) -> Answer:
     holds, (low, high) = None if shown is None else not shown, estimate.interval or (0, 1)
     share = f"{'at least ' * (bool(estimate.doubts) and estimate.value != 1)}{estimate.value or 0:.0%} of the images"
     sentence = f"{_opening(holds)}: {finding} for {share} (95% interval {low:.0%} to {high:.0%}){note}."
+    if estimate.doubts and not estimate.value:
+        sentence = f"{_opening(holds)}: it found no image for which {finding}{note}."
     if holds is None and estimate.doubts:
         sentence += f" {estimate.doubts[-1]}"
     return Answer(holds=holds, share=estimate.value, interval=estimate.interval, sentence=sentence)

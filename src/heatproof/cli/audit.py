@@ -1,6 +1,3 @@
-import shlex
-import sys
-from datetime import date
 from typing import Annotated
 
 from typer import Option
@@ -26,7 +23,7 @@ def audit(
 ) -> None:
     """Can an invisible change to the image forge the heat map, the prediction, or both? The same command resumes."""
     from heatproof.auditing.audit import audit
-    from heatproof.cli.terminal import conclude, progress_bar
+    from heatproof.cli.terminal import conclude, progress_bar, with_command
     from heatproof.models.loading import load_like
     from heatproof.report.tables import comparison_table, goal_table
     from heatproof.results.audit import figure_ranges
@@ -54,9 +51,7 @@ def audit(
             progress=progress,
             **options,
         )
-        facts = {"command": shlex.join(["heatproof", *sys.argv[1:]]), "date": date.today().isoformat()}
-        record.results.run = record.results.run.model_copy(update=facts)
-        write_files(record, folder)
+        write_files(with_command(record), folder)
         if save_images:
             images.rename(folder / "images")
     conclude(record.results, out, (comparison_table if record.results.compared else goal_table)(record.results), gate)

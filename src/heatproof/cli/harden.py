@@ -7,7 +7,7 @@ def harden(
     subject: Subject, settings: HardenSettings, comparison: ComparisonSettings, output: Output, fail_if: FailIf = None
 ) -> None:
     """Fine-tune with a defense, then audit before and after. The same command resumes a killed run."""
-    from heatproof.cli.terminal import conclude, progress_bar
+    from heatproof.cli.terminal import conclude, progress_bar, with_command
     from heatproof.data.sources import has_splits
     from heatproof.hardening.compare import harden_and_audit
     from heatproof.models.saving import save
@@ -24,7 +24,7 @@ def harden(
         test_data = options.pop("test_data", data if has_splits(data) else None)
         hardened = harden_and_audit(model, data, test_data, workdir=workdir(folder), progress=progress, **options)
         save(hardened.model, folder / "model.safetensors")
-        write_files(hardened.record, folder)
+        write_files(with_command(hardened.record), folder)
     results = hardened.record.results
     print(f"Model: {out / 'model.safetensors'}")
     conclude(results, out, side_by_side({"Before": results.before, "After": results}), gate)

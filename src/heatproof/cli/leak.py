@@ -23,7 +23,7 @@ def leak(
     import shutil
     from contextlib import closing
 
-    from heatproof.cli.terminal import conclude, progress_bar, show_table
+    from heatproof.cli.terminal import conclude, progress_bar, show_table, with_command
     from heatproof.extraction.leak import ANSWERS_FILE, leak
     from heatproof.report.tables import curve_table, method_table, price_table, serving_table
     from heatproof.results.gate import parse_conditions
@@ -48,10 +48,10 @@ def leak(
             with closing(Store(kept / ANSWERS_FILE)) as store:
                 store.absorb(out / ANSWERS_FILE)
         record = leak(model, data, answers=kept, size=subject.size if victim else None, progress=progress, **options)
-        write_files(record, folder)
+        write_files(with_command(record), folder)
         shutil.copyfile(kept / ANSWERS_FILE, folder / ANSWERS_FILE)
     results = record.results
-    print(f"The victim was asked about {dict(results.run)['new_queries']:,} images; other answers were already stored.")
+    print(f"The victim gave {dict(results.run)['new_queries']:,} new answers, counting those for evaluation.")
     if results.serving:
         show_table(serving_table(results))
     if results.leak.method:

@@ -1,8 +1,10 @@
 """Progress bars and summaries."""
 
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from rich.text import Text
 from heatproof.errors import GateClosed
 from heatproof.report.tables import Table
 from heatproof.results.gate import Condition, closing_reasons
+from heatproof.results.record import Record
 from heatproof.runtime.progress import Progress
 
 
@@ -46,6 +49,13 @@ def show_table(table: Table) -> None:
     for name, cells in table.rows:
         shown.add_row(Text(name), *(Text(cell.text) for cell in cells))
     Console().print(shown)
+
+
+def with_command(record: Record) -> Record:
+    """So that a reviewer can repeat the run."""
+    facts = {"command": shlex.join(["heatproof", *sys.argv[1:]]), "date": date.today().isoformat()}
+    record.results.run = record.results.run.model_copy(update=facts)
+    return record
 
 
 def conclude(results: Any, out: Path, table: Table | None = None, gate: list[Condition] | None = None) -> None:

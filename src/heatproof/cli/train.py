@@ -5,7 +5,7 @@ from heatproof.settings.train import TrainSettings
 @with_settings
 def train(subject: Subject, settings: TrainSettings, output: Output) -> None:
     """Fine-tune a pretrained model, or train one from scratch. The same command resumes a killed run."""
-    from heatproof.cli.terminal import conclude, progress_bar
+    from heatproof.cli.terminal import conclude, progress_bar, with_command
     from heatproof.models.loading import load
     from heatproof.models.saving import save
     from heatproof.runs.folder import staged, workdir, write_files
@@ -18,6 +18,6 @@ def train(subject: Subject, settings: TrainSettings, output: Output) -> None:
         start = load(name, subject.weights) if subject.weights else name
         trained = run_training(start, subject.data or "example", workdir=workdir(folder), progress=progress, **options)
         save(trained.model, folder / "model.safetensors")
-        write_files(trained.record, folder)
+        write_files(with_command(trained.record), folder)
     conclude(trained.record.results, out)
     print(f"Model: {out / 'model.safetensors'}")

@@ -37,9 +37,10 @@ def leak_checks(experiment: Experiment, design: Design, best: float, planted: Pl
         checks.append(check(BACKBONE, not why, "The copies started from a public network.", f"{why} {mend}"))
     if planted:
         what = (
-            f"Maps planted from a copy that is {100 * planted.size:.1f} points better gave "
+            f"Maps planted from a copy that is {abs(100 * planted.size):.1f} points "
+            f"{'worse' if planted.size < 0 else 'better'} gave "
             f"{100 * planted['gain']:+.1f} points at {planted.queries:,} queries"
         )
-        blind = f"{what}, which does not show that a leak could be seen. Raise --queries, --eval-images or --max-seeds."
+        blind = f"{what}, which does not show that a leak could be seen. Use more --queries or evaluation images."
         checks.append(check(POSITIVE_CONTROL, planted.found, f"{what}, so a leak can be seen.", blind, ["leak"]))
     return checks

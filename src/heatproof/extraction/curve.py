@@ -51,6 +51,14 @@ class Point:
                 best = other
         return best
 
+    def without_maps(self) -> "Point":
+        """This copy stays on a tie, so that the luck of choosing twice is not taken for a gain from the maps."""
+        best = self.strongest("none")
+        if best == self or self.copy.challenger:
+            return best
+        lead = self.held_out("none") - best.held_out("none")
+        return self if not np.isnan(lead).all() and np.nansum(lead) >= 0 else best
+
     def gain(self, maps: Arm = "real", setting: str | None = None, comparisons: int = 1) -> Gain:
         """Over the better of this copy's own controls."""
         real, controls = self.agrees(maps, setting), {arm: self.agrees(arm) for arm in CONTROLS}

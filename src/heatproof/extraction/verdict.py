@@ -42,10 +42,12 @@ def verdict(results: LeakResults) -> Verdict:
     low, high = (100 * end for end in gain.interval)
     control = "shuffled" if leak.control == "shuffled" else "no"
     caveat = ", from one seed, which understates it" if leak.seeds == 1 else ""
+    curve = len(results.methods[str(leak.method)].curve) > 1
     happened = (
         f"At {leak.queries:,} queries, where the maps gave most, the copy ({leak.copy_name}) agreed on "
         f"{leak.agreement:.1%} with them, and on {leak.control_agreement:.1%} with {control} maps. "
-        f"The gain is {100 * gain.value:+.1f} points (95% interval {low:+.1f} to {high:+.1f}{caveat})."
+        f"The gain is {100 * gain.value:+.1f} points (95% interval {low:+.1f} to {high:+.1f}"
+        f"{' for the largest gain at any budget' * curve}{caveat})."
     )
     if gain.shows(">", 0):
         if leak.queries_saved:
@@ -53,7 +55,10 @@ def verdict(results: LeakResults) -> Verdict:
         return saying("leak", "The maps help to copy the model.", happened, _serving_advice(results))
     matters = f"a gain of {100 * settings.min_gain:g} points"
     if gain.shows(">", settings.min_gain) is not False:
-        advice = " ".join([f"It cannot rule out {matters}.", *gain.what_would_decide(">", settings.min_gain)])
+        wide = gain.interval[1] > settings.min_gain
+        opening = f"The interval does not rule out {matters}." if wide else "A small gain means nothing in this run."
+        reasons = gain.what_would_decide(">", settings.min_gain, with_interval=False)
+        advice = " ".join([opening, *reasons, "Meanwhile, treat the maps as if they leaked, and limit queries."])
         return saying("inconclusive", "This run cannot tell whether the maps leak.", happened, advice)
     start = " from nothing" if dict(settings).get("backbone") == "none" else ""
     advice = (

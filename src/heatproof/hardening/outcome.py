@@ -36,8 +36,9 @@ def outcome(results: HardenResults) -> Verdict:
         f"The hardened model runs softplus (β = {beta:g}) in place of ReLU, so open it with heatproof.load."
         if (beta := dict(training.settings).get("softplus"))
         else "",
+        f"The other figures are from the {results.settings.images:,} audited images.",
         *gains,
-        f"On the {results.settings.images:,} audited images: {audit.happened}",
+        audit.happened,
         *(_at_larger_eps(point["eps"], point["robust_accuracy"], point["moved_rate"]) for point in results.sweep[1:]),
     ]
     words = {

@@ -2,8 +2,9 @@
 
 import re
 
-from heatproof.report.tables import Table, comparison_table, goal_table
+from heatproof.report.tables import Table, comparison_table, curve_table, goal_table, price_table
 from heatproof.results.audit import AuditResults
+from heatproof.results.leak import LeakResults
 from heatproof.results.record import Results
 
 
@@ -18,6 +19,9 @@ def markdown(results: Results) -> str:
     ]
     if isinstance(results, AuditResults):
         parts.append(_table((comparison_table if results.compared else goal_table)(results)))
+    if isinstance(results, LeakResults):
+        parts += [_table(curve_table(results))] if results.leak.queries else []
+        parts += [_table(price_table(results))] if results.prices else []
     return "\n\n".join(filter(None, [*parts, _text(verdict.tried)])) + "\n"
 
 

@@ -48,8 +48,9 @@ def cell(figures: Figures, figure: str, worst_of: Iterable[str] | None = None) -
     """A worst case over too few goals is shown as the bound that it is, so that 0% is not taken for safe."""
     text, interval = number(figure, figures[figure]), figures.intervals.get(figure) or ()
     known = FIGURES.get(figure)
-    if worst_of is not None and known and figures[figure] is not None and lacking_goals(known.threats, worst_of):
-        text = f"{'≥' if known.worst == 'max' else '≤'} {text}"
+    if worst_of is not None and known and lacking_goals(known.threats, worst_of):
+        sign, end = ("≥", known.limits()[1]) if known.worst == "max" else ("≤", known.limits()[0])
+        text = text if figures[figure] in (None, end) else f"{sign} {text}"
     return Cell(text, " to ".join(number(figure, end) for end in interval))
 
 
@@ -124,7 +125,7 @@ def price_table(results: LeakResults) -> Table:
         return Cell(f"over {budgets[-1]:,}" if count is None else f"{count:,}" + " or fewer" * (count == budgets[0]))
 
     def limit(count: int) -> Cell:
-        return Cell(f"{count:,}" if count else f"under {budgets[0]:,}")
+        return Cell(f"{count:,}" if count else f"none shown, down to {budgets[0]:,}")
 
     header = ["Queries with maps", "Rate limit with maps", "Queries without maps", "Rate limit without maps"]
     shown = slice(0 if results.leak.method else 2, None)

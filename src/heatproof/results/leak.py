@@ -6,10 +6,14 @@ from collections.abc import Iterable
 from heatproof.metrics.intervals import Interval
 from heatproof.results.record import Figures, Part, Results
 from heatproof.results.validity import Estimate
+from heatproof.settings.leak import MOST_SEEDS
 
 STRONGEST = "joint"
 POSITIVE_CONTROL, BACKBONE = "positive-control", "backbone"
 """The names of two checks."""
+_CONTROLS = ("shuffled_agreement", "no_map_agreement")
+OF_THE_BEST_COPY = {"agreement": ("agreement", *_CONTROLS), "control_agreement": _CONTROLS}
+"""What a gate on each of these figures judges. A thief who is served maps is free to ignore them."""
 
 
 class LeakTested(Part):
@@ -106,11 +110,23 @@ class LeakResults(Results):
             doubts.append(f"Only one method is repeated over the seeds. Give {names[0]} alone as --methods.")
         if part == "leak" and self.leak.method not in (STRONGEST, None):
             doubts.append(f"Add {STRONGEST} to --methods, since a weaker copy may understate the leak.")
-        interval = figures.intervals.get(names[-1])
+        value, interval = figures[names[-1]], figures.intervals.get(names[-1])
         if path == "leak.gain" and self.leak.interval[0] is not None:
             interval = self.leak.interval
+        elif part == "leak" and self.leak.method and names[-1] in OF_THE_BEST_COPY:
+            value, interval = self._highest(OF_THE_BEST_COPY[names[-1]])
         sizes = {"seeds": seeds, "evaluation images": self.settings.evaluation_images}
-        return Estimate(figures[names[-1]], interval, sizes, tuple(doubts))
+        return Estimate(value, interval, sizes, tuple(doubts), most_growth=MOST_SEEDS / seeds)
+
+    def _highest(self, names: Iterable[str]) -> tuple[float, Interval | None]:
+        """Over the whole curve. The budget where the maps give most is often a small one, with a poor copy."""
+        curve = self.methods[str(self.leak.method)].curve
+        found = [
+            (point[name], point.intervals.get(name)) for point in curve for name in names if point[name] is not None
+        ]
+        ends = [interval for _, interval in found if interval]
+        interval = (max(low for low, _ in ends), max(high for _, high in ends)) if ends else None
+        return max(value for value, _ in found), interval
 
 
 def figure_ranges(methods: Iterable[str]) -> dict[str, tuple[float, float]]:

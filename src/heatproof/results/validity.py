@@ -13,6 +13,7 @@ from heatproof.metrics.intervals import Interval, wilson
 COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 MOST_ADVISED, MOST_GROWTH = 10**6, 100
 """Past these, in all and as a factor, more of the same is no advice."""
+NO_SAMPLE_DECIDES = "The measured value is past that bound, or too near it for a larger run to clear it."
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Estimate:
     doubts: tuple[str, ...] = ()
     """Why a good value would mean nothing: attacks that were not made, and checks that failed."""
     is_rate: bool = False
+    most_growth: float = MOST_GROWTH
 
     def shows(self, comparison: str, bound: float) -> bool | None:
         """Whether the figure compares so with `bound`, or None where the run cannot tell.
@@ -37,7 +39,7 @@ class Estimate:
             return True
         return False if ends and not any(ends) and not self.doubts else None
 
-    def what_would_decide(self, comparison: str, bound: float) -> list[str]:
+    def what_would_decide(self, comparison: str, bound: float, with_interval: bool = True) -> list[str]:
         """Sentences on why the run cannot rule the comparison out."""
         if self.value is None:
             return ["It is undefined in this run.", *self.doubts]
@@ -47,8 +49,9 @@ class Estimate:
             return list(self.doubts)
         factor = self._growth_needed(comparison, bound)
         sizes = " and ".join(f"{math.ceil(size * (factor or 1) - 1e-9):,} {unit}" for unit, size in self.sizes.items())
-        advice = f"About {sizes} with the same result would decide." if factor else "It lies too near to decide."
-        return [f"Its 95% interval is {self.interval[0]:.3g} to {self.interval[1]:.3g}. {advice}", *self.doubts]
+        advice = f"About {sizes} with the same result would decide." if factor else NO_SAMPLE_DECIDES
+        interval = f"Its 95% interval is {self.interval[0]:.3g} to {self.interval[1]:.3g}. " * with_interval
+        return [interval + advice, *self.doubts]
 
     def _growth_needed(self, comparison: str, bound: float) -> float | None:
         assert self.value is not None and self.interval
@@ -57,7 +60,7 @@ class Estimate:
             return None
         if not self.is_rate:
             factor = ((self.interval[">" in comparison] - self.value) / (bound - self.value)) ** 2
-            return factor if factor < MOST_GROWTH and factor * count < MOST_ADVISED else None
+            return factor if factor < min(MOST_GROWTH, self.most_growth) and factor * count < MOST_ADVISED else None
         needed = count + 1
         while needed < MOST_ADVISED and any(holds(end, bound) for end in wilson(self.value, needed)):
             needed += 1 + needed // 100
