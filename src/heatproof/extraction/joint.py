@@ -84,7 +84,8 @@ def joint(transfer: TransferSet, trainer: Trainer) -> Substitute:
             terms["painting"] = PAINTING_WEIGHT * (trust * (1 - pcc(painting, served))).mean()
             if signed:
                 slope = class_gradient(dense.mean((2, 3)), batch.labels, images, differentiable=True)
-                own, served = comparable(slope, moved[:, channels + 1 :])
+                # Strided layers stamp a chequerboard on a gradient, which says nothing and which any shift upsets.
+                own, served = comparable(*(F.avg_pool2d(each, 2, 1) for each in (slope, moved[:, channels + 1 :])))
                 trust = trust_in_gradient.weigh(own, served, spared) + 0.05 * ~spared
                 terms["gradient"] = GRADIENT_WEIGHT * (trust * (1 - pcc(own, served))).mean()
         surprise = -of_class(dense.log_softmax(1), batch.labels)

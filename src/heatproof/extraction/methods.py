@@ -108,7 +108,7 @@ METHODS = {
         ExtractionMethod("set", single_encoder),
         ExtractionMethod("det", double_encoder),
         ExtractionMethod("let", logits_and_encoder),
-        ExtractionMethod("joint", joint, version=3),
+        ExtractionMethod("joint", joint, version=4),
     )
 }
 PRETRAINED = ("set", "det", "let")
