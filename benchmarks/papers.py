@@ -72,11 +72,12 @@ def main():
     parser.add_argument("study")
     parser.add_argument("out", type=Path)
     parser.add_argument("--scale")
+    parser.add_argument("--workers", type=int, help="jobs at once; several small jobs can share a GPU")
     parser.add_argument("--collect", action="store_true", help="run nothing, and take the jobs that have finished")
     given = parser.parse_args()
     study = read_study(str(HERE / "studies" / f"{given.study}.toml"), given.scale, MODEL)
     if not given.collect:
-        print(hp.study(study, given.out))
+        print(hp.study(study, given.out, workers=given.workers))
     lines = [*LINES, *finished_lines(given.study, given.scale, study, JobStore(given.out))]
     latest = {json.dumps(line["where"]): line for line in lines}
     FIGURES.write_text("".join(json.dumps(line) + "\n" for line in latest.values()))
