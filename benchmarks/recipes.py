@@ -12,6 +12,7 @@ from common import cifar10, print_row, resnet20
 import heatproof as hp
 from heatproof.attacks.goals import GOALS
 from heatproof.data.sources import open_data
+from heatproof.runtime.devices import pick_device
 from heatproof.studies.searches import search_attack
 
 SEARCH_IMAGES = 16
@@ -19,12 +20,12 @@ SEARCH_IMAGES = 16
 
 def correctly_classified(model, count, split):
     images, labels = cifar10(count, split)
-    correct = model(images).argmax(1) == labels
+    correct = model(images.to(model.device)).argmax(1).cpu() == labels
     return open_data(images[correct], labels[correct])
 
 
 def main(checkpoint, count="128", trials="0"):
-    model = resnet20(checkpoint)
+    model = resnet20(checkpoint).to(pick_device("auto"))
     test = correctly_classified(model, int(count), "test")
     validation = correctly_classified(model, 4 * SEARCH_IMAGES, "train").sample(SEARCH_IMAGES, 0)
     ours = hp.audit(model, test).samples

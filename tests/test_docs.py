@@ -3,12 +3,14 @@
 import json
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
 
 import heatproof as hp
 from heatproof.data.pixels import save_png
+from heatproof.studies.jobs import list_jobs
 from heatproof.studies.keys import expand
 from heatproof.studies.spec import read_study
 
@@ -78,6 +80,12 @@ def test_commands_run(page, cli, spawn, model, images, labels):
             label_the_maps(Path(arguments[arguments.index("--out") + 1]))
         status, printed = (spawn(name, *arguments).wait(), "") if "--ray" in arguments else cli(name, *arguments)
         assert status == ("--fail-if" in arguments), f"{line}\n{printed}"
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("benchmarks/studies/*.toml")), ids=lambda file: file.stem)
+def test_the_studies_behind_the_findings_are_valid(file):
+    for scale in tomllib.loads(file.read_text()).get("scales", [None]):
+        assert {job.kind for job in list_jobs(read_study(str(file), scale))} & {"audit", "leak"}
 
 
 def test_the_findings_are_those_of_the_data_file(monkeypatch):
