@@ -117,6 +117,17 @@ def test_map_terms_send_gradient_to_the_weights(name, explainer):
         assert all(gradient.abs().sum() > 0 for gradient in torch.autograd.grad(term, weights, retain_graph=True))
 
 
+def test_crc_gains_nothing_from_smaller_filters():
+    def length(scale):
+        torch.manual_seed(0)
+        batch, model = make_batch("crc"), hp.Classifier(tiny_cnn(), 0.5, 0.25).eval()
+        model.module[0].weight.data *= scale
+        model.module[0].bias.data *= scale
+        return DEFENSES["crc"].loss(replace(batch, setup=replace(batch.setup, model=model)), WEIGHTS)["length"].item()
+
+    assert length(0.5) == pytest.approx(length(1), rel=0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "recipe"), [("anchor", "auto"), *product(["x-pgd-at", "x-trades", "x-mart", "rar"], ["auto", "paper"])]

@@ -43,13 +43,11 @@ def crc_points(batch: TrainingBatch) -> Tensor:
 def crc(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Joo et al. 2023: the input gradient keeps its length and direction under noise. λ_e1 is λ₂, λ_e2 is λ_cos."""
     model, noisy = batch.setup.model, batch.attacked_images
-    with model.learning():
-        logits = model(batch.images)
-    with batch.smoothing(needs_curvature=True):
-        clean, moved = (
-            (input_gradient(model, images, batch.labels, in_graph)[1] * model.std).flatten(1)
-            for images, in_graph in ((batch.images, False), (noisy, True))
-        )
+    # Under BatchNorm's running statistics, smaller filters would meet the loss, and leave those statistics wrong.
+    with model.learning(), batch.smoothing(needs_curvature=True):
+        logits, clean = input_gradient(model, batch.images, batch.labels, True)
+        moved = input_gradient(model, noisy, batch.labels, True)[1]
+    clean, moved = ((each * model.std).flatten(1) for each in (clean.detach(), moved))
     return {
         "cross_entropy": F.cross_entropy(logits, batch.labels),
         "length": w.fidelity * (clean - moved).square().sum(1).mean(),

@@ -124,6 +124,7 @@ DEFENSES = {
             regularisers.crc_points,
             Recipe(GENTLE, _CRC_WEIGHTS),
             _published_regulariser(1e-3, 0.01, _CRC_WEIGHTS),
+            version=2,
             used_weights=("fidelity", "stability"),
             limits=_NO_WORST_CASE,
         ),
