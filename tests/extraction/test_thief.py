@@ -150,8 +150,8 @@ def test_a_copy_is_chosen_only_on_queries_that_both_held_out():
     assert not clearly_beats(np.full(8, np.nan), holder)
 
 
-@pytest.mark.parametrize(("right", "chosen"), [(4, "kept"), (5, "kept"), (3, "first")])
-def test_without_maps_the_kept_copy_stays_unless_it_does_worse(right, chosen):
+@pytest.mark.parametrize(("right", "chosen"), [(4, "kept"), (5, "kept"), (3, "kept"), (2, "first")])
+def test_without_maps_the_kept_copy_stays_unless_it_does_clearly_worse(right, chosen):
     first, kept = Copy("first", None), Copy("kept", None)
     trials = MagicMock(queries=8, **{"copies.return_value": [first, kept]})
     trials.fitted = lambda trial: MagicMock(held_out=(torch.arange(8) < (right if trial.copy == kept else 4)).float())
