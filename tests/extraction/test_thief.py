@@ -150,12 +150,21 @@ def test_a_copy_is_chosen_only_on_queries_that_both_held_out():
     assert not clearly_beats(np.full(8, np.nan), holder)
 
 
-@pytest.mark.parametrize(("right", "chosen"), [(4, "kept"), (5, "kept"), (3, "kept"), (2, "first")])
-def test_without_maps_the_kept_copy_stays_unless_it_does_clearly_worse(right, chosen):
+@pytest.mark.parametrize(("right", "chosen"), [(4, "kept"), (5, "kept"), (3, "first")])
+def test_without_maps_the_kept_copy_stays_unless_it_does_worse(right, chosen):
     first, kept = Copy("first", None), Copy("kept", None)
     trials = MagicMock(queries=8, **{"copies.return_value": [first, kept]})
     trials.fitted = lambda trial: MagicMock(held_out=(torch.arange(8) < (right if trial.copy == kept else 4)).float())
     assert Point(trials, "joint", kept, 8, range(1)).without_maps().copy.name == chosen
+
+
+@pytest.mark.parametrize(("others", "expected"), [(0.4, 0.6), (0.8, 0.8)])
+def test_the_figure_without_maps_is_never_below_the_copys_own_control(others, expected):
+    kept, other = Copy("kept", None), Copy("other", None)
+    trials = MagicMock(queries=8, **{"copies.return_value": [kept, other]})
+    trials.fitted = lambda trial: MagicMock(held_out=(torch.arange(8) < (2 if trial.copy == kept else 5)).float())
+    trials.agrees = lambda trial: np.arange(10) < 10 * (0.6 if trial.copy == kept else others)
+    assert Point(trials, "joint", kept, 8, range(1)).agrees_without_maps().mean() == expected
 
 
 def test_testing_several_budgets_raises_the_bar_for_an_alarm():

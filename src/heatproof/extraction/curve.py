@@ -52,12 +52,16 @@ class Point:
         return best
 
     def without_maps(self) -> "Point":
-        """This copy stays unless clearly beaten, so that the luck of choosing twice is not taken for a gain."""
+        """This copy stays on a tie, so that the luck of choosing twice is not taken for a gain from the maps."""
         best = self.strongest("none")
         if best == self or self.copy.challenger:
             return best
-        theirs, own = best.held_out("none"), self.held_out("none")
-        return best if np.isnan(theirs - own).all() or clearly_beats(theirs, own) else self
+        lead = self.held_out("none") - best.held_out("none")
+        return self if not np.isnan(lead).all() and np.nansum(lead) >= 0 else best
+
+    def agrees_without_maps(self) -> np.ndarray:
+        """Few queries can mislead a thief's choice, which must not make withholding the maps look safer than it is."""
+        return max(self.agrees("none"), self.without_maps().agrees("none"), key=np.mean)
 
     def gain(self, maps: Arm = "real", setting: str | None = None, comparisons: int = 1) -> Gain:
         """Over the better of this copy's own controls."""

@@ -85,7 +85,7 @@ class Summary:
     def _agreements(self, point: Point) -> Figures:
         """A thief without maps would choose its own copy, which need not be the one that is best with them."""
         arms = self._arms(point)
-        agrees = {arm: (point.without_maps() if arm == "none" else point).agrees(arm) for arm in arms}
+        agrees = {arm: point.agrees_without_maps() if arm == "none" else point.agrees(arm) for arm in arms}
         own = {"queries": point.queries, "seeds": len(point.seeds), "copy_name": point.copy.name}
         if point.method != self.design.lead:
             return _figures(agrees, **own)
