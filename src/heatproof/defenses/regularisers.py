@@ -7,6 +7,7 @@ from torch import Tensor
 from heatproof.defenses.adversaries import kl
 from heatproof.defenses.base import LossWeights, TrainingBatch
 from heatproof.explainers.gradients import input_gradient
+from heatproof.models.classifier import class_gradient
 from heatproof.training.fit import Losses
 
 ATEX_TEMPERATURE = 4
@@ -42,12 +43,13 @@ def crc_points(batch: TrainingBatch) -> Tensor:
 
 def crc(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Joo et al. 2023: the input gradient keeps its length and direction under noise. λ_e1 is λ₂, λ_e2 is λ_cos."""
-    model, noisy = batch.setup.model, batch.attacked_images
+    model, images, noisy = batch.setup.model, batch.images.detach().requires_grad_(), batch.attacked_images
     # Under BatchNorm's running statistics, smaller filters would meet the loss, and leave those statistics wrong.
     with model.learning(), batch.smoothing(needs_curvature=True):
-        logits, clean = input_gradient(model, batch.images, batch.labels, True)
+        logits = model(images)
+        clean = class_gradient(logits, batch.labels, images, differentiable=False, again=True)
         moved = input_gradient(model, noisy, batch.labels, True)[1]
-    clean, moved = ((each * model.std).flatten(1) for each in (clean.detach(), moved))
+    clean, moved = ((each * model.std).flatten(1) for each in (clean, moved))
     return {
         "cross_entropy": F.cross_entropy(logits, batch.labels),
         "length": w.fidelity * (clean - moved).square().sum(1).mean(),
