@@ -1,6 +1,7 @@
 """An audit may stop at any time, and go on after a kill."""
 
 import random
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from helpers import results, without_run
 
 import heatproof as hp
+from heatproof.cli import terminal
 from heatproof.data.sources import open_data
 from heatproof.metrics.intervals import rate_interval
 
@@ -70,6 +72,17 @@ def test_time_and_ctrl_c_end_with_a_true_report(model, example):
         assert record.results.stop.reason == reason
         assert 8 <= record.results.settings.images == len(part) / 2 < 40
         assert part["vulnerability"].equals(whole.loc[part.index, "vulnerability"])
+
+
+def test_ctrl_c_writes_the_report_but_is_no_success(cli, monkeypatch):
+    def interrupt(_, done):
+        if done > 0.45:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(terminal, "progress_bar", lambda: nullcontext(interrupt))
+    status, _ = cli("audit", "--limit", 40, "--goals", "po", "--steps", 2, "--batch-size", 4, "--out", "a")
+    assert status == 130
+    assert results("a")["settings"]["images"] < 40
 
 
 @pytest.mark.slow

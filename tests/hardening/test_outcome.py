@@ -10,7 +10,7 @@ from heatproof.results.harden import Budget, HeldOut
 from heatproof.results.record import Answer, Figures, Verdict
 
 
-def verdict_of(robust, accuracy, tied=True, budget=None):
+def verdict_of(robust, accuracy, tied=True, budget=None, held_eps=None):
     """For an original with 90% clean and 10% robust accuracy, and a hardened model whose maps resisted."""
 
     def attacked(value):
@@ -25,7 +25,8 @@ def verdict_of(robust, accuracy, tied=True, budget=None):
     before.clean, before.worst_case, before.verdict = Figures(accuracy=0.9), attacked(0.1), audited(True)
     results.clean, results.worst_case, results.verdict = Figures(accuracy=accuracy), attacked(robust), audited(tied)
     results.training.trained_eps = results.settings.eps = 2 / 255
-    results.training.budget = budget and Budget(drop=budget, images=9, original_accuracy=0.9, from_training_data=False)
+    measured = {"images": 9, "original_accuracy": 0.9, "from_training_data": False, "held_eps": held_eps}
+    results.training.budget = budget and Budget(drop=budget, **measured)
     return outcome(results)
 
 
@@ -46,3 +47,8 @@ def test_the_headline_opens_with_what_went_wrong(figures, opening, level):
     assert verdict.headline.startswith(opening)
     assert verdict.level == level
     assert ("went from 10% to" in verdict.happened) == (figures[0] == 0.7)
+
+
+@pytest.mark.parametrize("held_eps", [None, 0, 2 / 255])
+def test_a_model_that_is_held_to_no_eps_is_said_to_be(held_eps):
+    assert ("held to no ε" in verdict_of(0.7, 0.87, budget=0.05, held_eps=held_eps).happened) == (held_eps == 0)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import results
+from helpers import Wrapped, results
 
 import heatproof as hp
 from heatproof.data.sources import open_data
@@ -81,6 +81,14 @@ def test_the_audited_eps_is_one_that_the_model_is_held_to(model, example):
         for each in (levels, levels + 1)
     )
     assert broken < 0.8 * clean <= held
+
+
+def test_a_model_that_one_grey_level_breaks_is_held_to_no_eps(example):
+    def magnified(images):
+        return 100 * images - 99 * example[0][:1]
+
+    data = open_data(example[0][:1], example[1][:1])
+    assert stages.held_eps(hp.Classifier(Wrapped(magnified)), data, 2 / 255, 0) == 0
 
 
 @pytest.mark.parametrize("options", [{"eps": 0.01}, {"defense": "trades"}])

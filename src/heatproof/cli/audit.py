@@ -1,12 +1,14 @@
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from heatproof.cli.options import FailIf, Output, Subject, with_settings
 from heatproof.errors import InputError
 from heatproof.settings.attack import AuditSettings
 
 EXAMPLE_IMAGES = 256
+INTERRUPTED = 130
+"""The shell's status for Ctrl-C, so that a script does not take a partial audit for a finished one."""
 
 
 @with_settings
@@ -55,3 +57,5 @@ def audit(
         if save_images:
             images.rename(folder / "images")
     conclude(record.results, out, (comparison_table if record.results.compared else goal_table)(record.results), gate)
+    if record.results.stop and record.results.stop.reason == "interrupt":
+        raise Exit(INTERRUPTED)

@@ -53,8 +53,9 @@ def leak(
     results = record.results
     print(f"The victim gave {dict(results.run)['new_queries']:,} new answers, counting those for evaluation.")
     if results.serving:
-        show_table(serving_table(results))
+        show_table(serving_table(results), "What to serve instead")
     if results.leak.method:
-        show_table(curve_table(results))
-    show_table(price_table(results))
-    conclude(results, out, method_table(results), gate)
+        show_table(curve_table(results), "The gain from maps at each budget")
+    show_table(price_table(results), "What a copy costs")
+    show_table(method_table(results), "Agreement with the victim")
+    conclude(results, out, gate=gate)

@@ -42,10 +42,10 @@ def progress_bar() -> Iterator[Progress]:
         yield update
 
 
-def show_table(table: Table) -> None:
-    shown = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for number, title in enumerate(table.header):
-        shown.add_column(Text(title), justify="right" if number else "left", no_wrap=not number)
+def show_table(table: Table, title: str | None = None) -> None:
+    shown = rich.table.Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for number, heading in enumerate(table.header):
+        shown.add_column(Text(heading), justify="right" if number else "left", no_wrap=not number)
     for name, cells in table.rows:
         shown.add_row(Text(name), *(Text(cell.text) for cell in cells))
     Console().print(shown)

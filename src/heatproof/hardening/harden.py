@@ -18,7 +18,7 @@ from heatproof.errors import InputError, choose
 from heatproof.explainers.foreign import with_known_sign
 from heatproof.explainers.table import get_explainer
 from heatproof.hardening.recipes import choose_recipe
-from heatproof.hardening.stages import StagedTraining, held_eps
+from heatproof.hardening.stages import LEVEL, StagedTraining, held_eps
 from heatproof.models.classifier import Classifier
 from heatproof.models.inputs import Inputs, Model, prepare
 from heatproof.models.loading import adjusted
@@ -89,7 +89,9 @@ def fine_tune(
             training.train_within(budget.original_accuracy, budget.drop) if budget else training.train_for(eps)
         )
         result = trainer.model()
-        eps = held_eps(result, checked_on, trained_eps, seed) if searching else eps
+        if budget:
+            budget.held_eps = held_eps(result, checked_on, trained_eps, seed)
+            eps = budget.held_eps or LEVEL
     recipe = setup.recipe
     used = settings.model_dump(include={"recipe", "step_size", "gamma", "seed"}) | asdict(recipe.schedule)
     used |= {"defense": chosen.name, "eps": eps, "goal": setup.goal.name if chosen.takes_goal else None}

@@ -33,6 +33,8 @@ def outcome(results: HardenResults) -> Verdict:
         "They come from --data, so the original may have been trained on them, which flatters it. Give --test-data."
         * test.from_training_data,
         training.setback,
+        "The model is held to no ε: even at 1/255, a short attack took over a fifth of its accuracy."
+        * bool(budget and budget.held_eps == 0),
         f"The hardened model runs softplus (β = {beta:g}) in place of ReLU, so open it with heatproof.load."
         if (beta := dict(training.settings).get("softplus"))
         else "",

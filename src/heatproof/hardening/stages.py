@@ -149,7 +149,7 @@ class StagedTraining:
 
 
 def held_eps(model: Classifier, validation: ImageSet, trained: float, seed: int) -> float:
-    """The largest ε, up to the one trained for, to which the model is held; or else the least that 8 bits allow."""
+    """The largest ε, up to the one trained for, to which the model is held. 0 if one grey level is too much."""
     data = validation.sample(HELD_IMAGES, seed)
 
     def gives_way(levels: int) -> bool:
@@ -158,7 +158,7 @@ def held_eps(model: Classifier, validation: ImageSet, trained: float, seed: int)
         clean, robust = (int(each.eq(data.labels).sum()) for each in (found.clean_predictions, found.predictions))
         return robust < HELD_SHARE * clean
 
-    return (1 + bisect_left(range(2, round(trained * 255 + 1e-6) + 1), True, key=gives_way)) / 255
+    return bisect_left(range(1, max(1, round(trained * 255 + 1e-6)) + 1), True, key=gives_way) / 255
 
 
 def _outcome(score: float, floor: float) -> str:

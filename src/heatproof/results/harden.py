@@ -30,6 +30,8 @@ class Budget(Part):
     images: int
     original_accuracy: float
     from_training_data: bool
+    held_eps: float | None = None
+    """The largest ε at which a short attack left four fifths of the accuracy on those images. 0 if there is none."""
 
 
 class FineTuneResults(TrainResults):
