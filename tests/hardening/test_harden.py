@@ -101,6 +101,15 @@ def test_anchor_keeps_the_head_and_a_small_sets_batch_norm(model, images):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("defense", ["pgd-at", "x-trades", "atex", "crc"])
+def test_a_few_images_do_not_replace_batch_norms_statistics(model, images, defense):
+    before, after = model.module.state_dict(), hp.harden(model, images, defense=defense, epochs=1).module.state_dict()
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed
+    assert not any("running" in name for name in changed)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["transformer", "no layer", "one logit", "head alone", "large logits"])
 def test_anchor_takes_other_kinds_of_model(images, kind):
     net = {

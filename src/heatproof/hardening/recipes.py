@@ -38,7 +38,7 @@ def _adversarial(recipe: Recipe, settings: HardenSettings, inputs: Inputs) -> Re
     schedule = within_memory(replace(usual, batch_size=batch), inputs).stretched(count, FEWEST_STEPS, MOST_EPOCHS)
     size = sum(weight.numel() for weight in inputs.model.parameters())
     rate = usual.lr * math.sqrt(batch / usual.batch_size * min(1, TUNED_FOR_PARAMETERS / max(size, 1)))
-    return replace(recipe, schedule=replace(schedule, lr=rate))
+    return replace(recipe, schedule=replace(schedule, lr=rate), adapts_batch_norm=not is_scarce(inputs.data))
 
 
 def _distilling(recipe: Recipe, settings: HardenSettings, inputs: Inputs) -> Recipe:

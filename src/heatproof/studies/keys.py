@@ -23,7 +23,7 @@ from heatproof.studies.executors import worker
 from heatproof.studies.jobs import Job, list_jobs
 from heatproof.studies.store import file_digest
 
-VERSIONS = {"train": 1, "search-defense": 4, "harden": 2, "search-attack": 3, "audit": 4, "leak": 3}
+VERSIONS = {"train": 1, "search-defense": 5, "harden": 3, "search-attack": 3, "audit": 4, "leak": 3}
 """Raise one when a change makes that kind's stored results stale."""
 HUB_VERSION = 2
 """The same, for every job on a hub's model."""
