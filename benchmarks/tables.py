@@ -93,10 +93,13 @@ def fooled(defense, trained, target):
 
 
 def target_transfer():
-    yield "Defense", "Trained against", *(f"FR toward `{half}`, %" for half in HALVES)
+    yield "Defense", "Trained against", "Clean, %", *(f"FR toward `{half}`, %" for half in HALVES), "Failed checks"
     for line in lines("target-transfer", target=HALVES[0]):
         name, trained = line["where"]["defense"], line["where"].get("trained_target")
-        yield f"`{name}`", trained or "", *(shown(fooled(name, trained, half)) for half in HALVES)
+        audits = lines("target-transfer", defense=name, trained_target=trained)
+        failed = ", ".join(sorted({f"`{check}`" for each in audits for check in each["failed_checks"]}))
+        rates = line["figures"]["clean"]["accuracy"], *(fooled(name, trained, half) for half in HALVES)
+        yield f"`{name}`", f"`{trained}`" if trained else "", *map(shown, rates), failed
 
 
 def agreement(method, name="agreement", extraction=None):
@@ -150,12 +153,15 @@ def first_paper():
 def second_paper():
     yield "Conclusion", "Evidence", "Points", "Here"
     gap = over_seeds(by_seed("pretraining", "let after 10"), by_seed("pretraining", "let after 1"))
-    yield judged("A few epochs of pretraining suffice", "`let` after 10 epochs less after 1", gap, small)
+    yield judged("A few epochs of pretraining suffice (conclusion 1)", "`let` after 10 epochs less after 1", gap, small)
     for name in ("set", "det", "let"):
         gap = over_seeds(agreement(name), agreement("baseline"))
         yield judged(f"`{name}` beats a copy that has only labels", "its agreement less `baseline`'s", gap)
+    gap = over_seeds(agreement("let"), agreement("prada"))
+    yield judged("`let` beats `prada`", "its agreement less `prada`'s", gap)
     gap = over_seeds(agreement("let", extraction="subset"), agreement("let"))
-    yield judged("Knowing the training set matters little", "`let` on training images less on others", gap, small)
+    claim = "Knowing the training set matters little (conclusion 5)"
+    yield judged(claim, "`let` on training images less on others", gap, small)
     gap = over_seeds(agreement("joint"), agreement("joint", "no_map_agreement"))
     yield judged("Maps get more out of each query", "`joint` with maps less without", gap)
 
