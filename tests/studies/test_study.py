@@ -206,7 +206,7 @@ def test_keys_follow_a_file_that_a_defense_imports():
 def test_jobs_keep_the_keys_of_release_0_3_1_unless_their_method_has_changed():
     old = json.loads((STORED / "keys.json").read_text())
     jobs = [job for job in expand(read_study(str(STORED / "keys.toml"))) if job.kind != "audit"]
-    changed = {name for name in old if name.startswith("leak") or "x-trades" in name}
+    changed = {name for name in old if name.startswith(("leak", "harden"))}
     assert {str(job) for job in jobs if job.key != old[str(job)]} == changed
 
 
