@@ -157,6 +157,8 @@ def second_paper():
     for name in ("set", "det", "let"):
         gap = over_seeds(agreement(name), agreement("baseline"))
         yield judged(f"`{name}` beats a copy that has only labels", "its agreement less `baseline`'s", gap)
+    gap = over_seeds(agreement("let"), agreement("let", "shuffled_agreement"))
+    yield judged("`let` owes its lead to the maps", "its agreement less that with shuffled maps", gap)
     gap = over_seeds(agreement("let"), agreement("prada"))
     yield judged("`let` beats `prada`", "its agreement less `prada`'s", gap)
     gap = over_seeds(agreement("let", extraction="subset"), agreement("let"))
