@@ -15,9 +15,9 @@ from heatproof.training.fit import Losses
 
 
 def anchor(batch: TrainingBatch, w: LossWeights) -> Losses:
-    model, attacked = batch.setup.model, batch.attacked_images
-    with model.learning(batch.setup.recipe.adapts_batch_norm):
-        return {name: term.mean() for name, term in _drift(model, attacked, batch, w).items()}
+    attacked = batch.attacked_images
+    with batch.learning():
+        return {name: term.mean() for name, term in _drift(batch.setup.model, attacked, batch, w).items()}
 
 
 def against_anchor(batch: TrainingBatch) -> Tensor:

@@ -145,6 +145,10 @@ class TrainingBatch:
     def attacked(self) -> Explained:
         return self._passes[-1]
 
+    def learning(self) -> AbstractContextManager[Any]:
+        """The model in training mode, with BatchNorm as the recipe wants it."""
+        return self.setup.model.learning(self.setup.recipe.adapts_batch_norm)
+
     def smoothing(self, needs_curvature: bool = False) -> AbstractContextManager[Any]:
         """Lets a loss on a ReLU network's input gradient have a derivative."""
         return SmoothReLUs(10) if needs_curvature else nullcontext()
@@ -160,7 +164,7 @@ class TrainingBatch:
         parts = [self.images] * setup.defense.uses_clean_pass + [self.attacked_images]
         images, sizes = torch.cat(parts), [len(part) for part in parts]
         curved = setup.defense.uses_maps and setup.explainer.gradient != "direct"
-        with setup.model.learning(setup.recipe.adapts_batch_norm), self.smoothing(curved):
+        with self.learning(), self.smoothing(curved):
             if setup.defense.uses_maps:
                 found = setup.explainer(self._explained(setup.model), images, None, True)
             else:

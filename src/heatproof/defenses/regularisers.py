@@ -31,7 +31,7 @@ def atex(batch: TrainingBatch, w: LossWeights) -> Losses:
     anchors, around = batch.attacked_images[0], batch.attacked_images[1:]
     with torch.no_grad():
         teacher = batch.setup.original(anchors).repeat(len(around), 1)
-    with batch.setup.model.learning(batch.setup.recipe.adapts_batch_norm):
+    with batch.learning():
         # BatchNorm must see clean images too, or its statistics fit only the noise.
         student = batch.setup.model(torch.cat([*around, batch.images]))[: len(teacher)]
     return {"distillation": kl(teacher / ATEX_TEMPERATURE, student).mean() / student.shape[1]}
@@ -45,7 +45,7 @@ def crc(batch: TrainingBatch, w: LossWeights) -> Losses:
     """Joo et al. 2023: the input gradient keeps its length and direction under noise. λ_e1 is λ₂, λ_e2 is λ_cos."""
     model, images, noisy = batch.setup.model, batch.images.detach().requires_grad_(), batch.attacked_images
     # All passes see one kind of BatchNorm statistics, or smaller filters would meet the loss.
-    with model.learning(batch.setup.recipe.adapts_batch_norm), batch.smoothing(needs_curvature=True):
+    with batch.learning(), batch.smoothing(needs_curvature=True):
         logits = model(images)
         clean = class_gradient(logits, batch.labels, images, differentiable=False, again=True)
         moved = input_gradient(model, noisy, batch.labels, True)[1]
