@@ -5,7 +5,6 @@ Each stands between a comment with its name and `<!-- end -->`.
 
 import json
 import re
-from itertools import product
 from pathlib import Path
 
 from measured import by_seed, difference, figure, lines, over_seeds
@@ -18,7 +17,16 @@ QUERIES = 8000
 SMALL_EFFECT = 0.02
 """What "makes little difference" allows: the gain that `leak` takes to matter."""
 PAPER_AGREEMENT = {"baseline": 66.1, "set": 68.5, "det": 73.0, "let": 73.7}
+PAPER_EPOCHS = {"none": 0, "pgd-at": 10, "atex": 200, "crc": 200}
 HALVES = ("left-half", "right-half")
+HARMS = {
+    "po": "robust_accuracy",
+    "pp-targeted": "fooling_rate",
+    "dual-targeted": "fooling_rate",
+    "pp-untargeted": "moved_rate",
+    "dual-untargeted": "moved_rate",
+}
+"""The figure that shows how far each goal was reached."""
 
 
 def shown(numbers, scale=100, digits=1, sign=""):
@@ -34,6 +42,10 @@ def distance(numbers):
 
 def points(numbers):
     return shown(numbers, sign="+")
+
+
+def failed_checks(audits):
+    return ", ".join(sorted({f"`{check}`" for audit in audits for check in audit["failed_checks"]}))
 
 
 def published(defense, name):
@@ -59,32 +71,35 @@ def answers():
     for line in lines("defenses"):
         clean, said = line["figures"]["clean"], [ANSWERS[holds] for holds in line["answers"].values()]
         maps = distance(clean["fidelity"][:1]), f"{line['spread_kept']:.0%}", shown(clean["runner_up_pcc"][:1], 1, 2)
-        yield f"`{line['where']['defense']}`", *said, *maps, ", ".join(line["failed_checks"])
+        yield f"`{line['where']['defense']}`", *said, *maps, failed_checks([line])
 
 
 def recipes():
-    yield "Defense", "Epochs", "Clean, %", "Robust: `paper`", "`auto`", "FR: `paper`", "`auto`", "Paper: clean, FR"
+    yield "Defense", "Epochs", "Judged by", "Clean, %", "Robust, %", "FR, %", "Vul", "Failed checks"
     for line in lines("published", scale="auto"):
         name = line["where"]["defense"]
-        attacked = [
-            shown(figure("dual-targeted", rate, "published", scale=scale, defense=name))
-            for rate, scale in product(("robust_accuracy", "fooling_rate"), ("paper", "auto"))
-        ]
-        theirs = f"{published(name, 'accuracy')}, {published(name, 'fooling_rate')}"
-        yield f"`{name}`", f"{line.get('epochs', 0):g}", shown(line["figures"]["clean"]["accuracy"]), *attacked, theirs
+        for attack in ("paper", "auto"):
+            for audit in lines("published", scale=attack, defense=name):
+                clean, found = audit["figures"]["clean"], audit["figures"]["dual-targeted"]
+                rates = map(shown, (clean["accuracy"], found["robust_accuracy"], found["fooling_rate"]))
+                cells = *rates, distance(found["vulnerability"][:1]), failed_checks([audit])
+                yield f"`{name}`", f"{audit.get('epochs', 0):g}", f"`{attack}`", *cells
+        theirs = [published(name, each) for each in ("accuracy", "robust_accuracy", "fooling_rate")]
+        yield f"`{name}`", str(PAPER_EPOCHS[name]), "the paper", *theirs, "", ""
+
+
+def against(goal, defense, trained=None):
+    return figure(goal, HARMS[goal], "goal-transfer", defense=defense, trained_goal=trained)
 
 
 def goal_transfer():
-    yield "Defense", "Trained against", "Clean, %", "Robust, %", "FR, %", "Vul"
+    names = {"robust_accuracy": "Robust", "fooling_rate": "FR", "moved_rate": "Moved"}
+    goals = [f"{names[rate]} under `{goal}`, %" for goal, rate in HARMS.items()]
+    yield "Defense", "Trained against", "Clean, %", *goals, "Failed checks"
     for line in lines("goal-transfer"):
-        where, worst = line["where"], line["figures"]["worst"]
-        rates = line["figures"]["clean"]["accuracy"], worst["robust_accuracy"], worst["fooling_rate"]
-        yield (
-            f"`{where['defense']}`",
-            where.get("trained_goal", ""),
-            *map(shown, rates),
-            distance(worst["vulnerability"]),
-        )
+        name, trained = line["where"]["defense"], line["where"].get("trained_goal")
+        rates = line["figures"]["clean"]["accuracy"], *(against(goal, name, trained) for goal in HARMS)
+        yield f"`{name}`", f"`{trained}`" if trained else "", *map(shown, rates), failed_checks([line])
 
 
 def fooled(defense, trained, target):
@@ -96,8 +111,7 @@ def target_transfer():
     yield "Defense", "Trained against", "Clean, %", *(f"FR toward `{half}`, %" for half in HALVES), "Failed checks"
     for line in lines("target-transfer", target=HALVES[0]):
         name, trained = line["where"]["defense"], line["where"].get("trained_target")
-        audits = lines("target-transfer", defense=name, trained_target=trained)
-        failed = ", ".join(sorted({f"`{check}`" for each in audits for check in each["failed_checks"]}))
+        failed = failed_checks(lines("target-transfer", defense=name, trained_target=trained))
         rates = line["figures"]["clean"]["accuracy"], *(fooled(name, trained, half) for half in HALVES)
         yield f"`{name}`", f"`{trained}`" if trained else "", *map(shown, rates), failed
 
@@ -137,13 +151,25 @@ def judged(claim, evidence, gap, rule=above_zero):
 
 
 def first_paper():
-    def worst(defense, name):
-        return figure("worst", name, "defenses", defense=defense)
+    def forged(defense):
+        return figure("dual-targeted", "fooling_rate", "published", scale="auto", defense=defense)
 
     yield "Finding", "Evidence", "Points", "Here"
-    for other in ("atex", "crc", "x-pgd-at"):
-        gap = difference(worst(other, "fooling_rate"), worst("pgd-at", "fooling_rate"))
+    for other in ("atex", "crc"):
+        gap = difference(forged(other), forged("pgd-at"))
         yield judged(f"Plain adversarial training guards the map better than `{other}`", "its FR less `pgd-at`'s", gap)
+    for line in lines("goal-transfer"):
+        name, trained = line["where"]["defense"], line["where"].get("trained_goal")
+        if trained == "dual-untargeted":
+            gap = difference(against(trained, name, trained), against(trained, "pgd-at"))
+            claim = f"Plain adversarial training guards the map better than `{name}`"
+            yield judged(claim, f"its maps moved by `{trained}` less `pgd-at`'s", gap)
+    for line in lines("goal-transfer"):
+        if trained := line["where"].get("trained_goal"):
+            name, others = line["where"]["defense"], HARMS.keys() - {"po", trained}
+            gaps = [difference(against(goal, "none"), against(goal, name, trained)) for goal in others]
+            claim = f"`{name}` trained on `{trained}` guards the map against other goals"
+            yield judged(claim, "the least fall in FR or moved maps", min(gaps, key=lambda gap: gap[1]))
     for name in ("x-pgd-at", "x-trades"):
         gaps = [difference(fooled("none", None, b), fooled(name, a, b)) for a, b in (HALVES, HALVES[::-1])]
         gap = min(gaps) if all(gaps) else None
