@@ -8,12 +8,21 @@ from statistics import mean
 from heatproof.metrics.intervals import student
 
 FIGURES = Path(__file__).parent / "figures.jsonl"
-LINES = [json.loads(line) for line in FIGURES.read_text().splitlines()]
+
+
+def read():
+    return [json.loads(line) for line in FIGURES.read_text().splitlines()]
+
+
+def keep(new):
+    """Each line replaces the one from the same place. The file is read late, as other runs may add to it."""
+    latest = {json.dumps(line["where"]): line for line in [*read(), *new]}
+    FIGURES.write_text("".join(json.dumps(line) + "\n" for line in latest.values()))
 
 
 def lines(study, **where):
     wanted = where | {"study": study}
-    return [line for line in LINES if all(line["where"].get(key) == value for key, value in wanted.items())]
+    return [line for line in read() if all(line["where"].get(key) == value for key, value in wanted.items())]
 
 
 def figure(part, name, study, **where):

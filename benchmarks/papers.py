@@ -7,11 +7,10 @@ A finished job replaces its line and leaves the others, so the studies can be ru
 """
 
 import argparse
-import json
 from pathlib import Path
 
 from common import CHECKPOINTS, FOLDER, MEAN, STD
-from measured import FIGURES, LINES
+from measured import keep
 
 import heatproof as hp
 from heatproof.studies.keys import expand
@@ -23,6 +22,10 @@ FILES = {"weights": CHECKPOINTS["undefended"], "data": "cifar10-train.npz", "tes
 MODEL = {"model": "resnet20", "mean": MEAN, "std": STD} | {key: str(FOLDER / name) for key, name in FILES.items()}
 OF_AUDITS = ("accuracy", "fidelity", "runner_up_pcc", "robust_accuracy", "fooling_rate", "vulnerability", "moved_rate")
 OF_LEAKS = ("agreement", "shuffled_agreement", "no_map_agreement", "gain")
+
+
+def load_study(name, scale):
+    return read_study(str(HERE / "studies" / f"{name}.toml"), scale, MODEL)
 
 
 def with_intervals(figures, names):
@@ -75,12 +78,10 @@ def main():
     parser.add_argument("--workers", type=int, help="jobs at once; several small jobs can share a GPU")
     parser.add_argument("--collect", action="store_true", help="run nothing, and take the jobs that have finished")
     given = parser.parse_args()
-    study = read_study(str(HERE / "studies" / f"{given.study}.toml"), given.scale, MODEL)
+    study = load_study(given.study, given.scale)
     if not given.collect:
         print(hp.study(study, given.out, workers=given.workers))
-    lines = [*LINES, *finished_lines(given.study, given.scale, study, JobStore(given.out))]
-    latest = {json.dumps(line["where"]): line for line in lines}
-    FIGURES.write_text("".join(json.dumps(line) + "\n" for line in latest.values()))
+    keep(list(finished_lines(given.study, given.scale, study, JobStore(given.out))))
 
 
 if __name__ == "__main__":

@@ -88,6 +88,13 @@ def recipes():
         yield f"`{name}`", str(PAPER_EPOCHS[name]), "the paper", *theirs, "", ""
 
 
+def relus_back():
+    yield "Defense", "Clean with softplus, %", "with ReLU", "FR on ReLU, %: attack run on softplus", "run on ReLU"
+    for line in lines("softplus"):
+        cells = [line["figures"][run][rate] for rate in ("accuracy", "fooling_rate") for run in ("softplus", "relu")]
+        yield f"`{line['where']['defense']}`", *map(shown, cells)
+
+
 def against(goal, defense, trained=None):
     return figure(goal, HARMS[goal], "goal-transfer", defense=defense, trained_goal=trained)
 
@@ -194,7 +201,8 @@ def second_paper():
     yield judged("Maps get more out of each query", "`joint` with maps less without", gap)
 
 
-TABLES = (first_paper, second_paper, defenses, answers, recipes, goal_transfer, target_transfer, methods, hardened_leak)
+TABLES = (first_paper, defenses, answers, recipes, relus_back, goal_transfer, target_transfer)
+TABLES += (second_paper, methods, hardened_leak)
 
 
 def filled(page):
