@@ -18,6 +18,7 @@ SMALL_EFFECT = 0.02
 """What "makes little difference" allows: the gain that `leak` takes to matter."""
 PAPER_AGREEMENT = {"baseline": 66.1, "set": 68.5, "det": 73.0, "let": 73.7}
 PAPER_EPOCHS = {"none": 0, "pgd-at": 10, "atex": 200, "crc": 200}
+FORGED_MORE = "its FR under `dual-targeted` less `pgd-at`'s"
 HALVES = ("left-half", "right-half")
 HARMS = {
     "po": "robust_accuracy",
@@ -158,13 +159,11 @@ def judged(claim, evidence, gap, rule=above_zero):
 
 
 def first_paper():
-    def forged(defense):
-        return figure("dual-targeted", "fooling_rate", "published", scale="auto", defense=defense)
-
     yield "Finding", "Evidence", "Points", "Here"
     for other in ("atex", "crc"):
-        gap = difference(forged(other), forged("pgd-at"))
-        yield judged(f"Plain adversarial training guards the map better than `{other}`", "its FR less `pgd-at`'s", gap)
+        forged = figure("dual-targeted", "fooling_rate", "defenses", defense=other)
+        gap = difference(forged, against("dual-targeted", "pgd-at"))
+        yield judged(f"Plain adversarial training guards the map better than `{other}`", FORGED_MORE, gap)
     for line in lines("goal-transfer"):
         name, trained = line["where"]["defense"], line["where"].get("trained_goal")
         if trained == "dual-untargeted":
