@@ -13,7 +13,7 @@ VOIDING = {"accuracy", "blank-maps"}
 """When one of these fails, even a bad figure may not be the attacker's doing."""
 FAULTS = {"stable": "can be forged", "undisguised": "can hide a changed prediction", "tied": "do not show the evidence"}
 REMEDIES = {
-    "audit": "run 'heatproof harden' on your training data, for longer if this model came from it",
+    "audit": "run 'heatproof harden' on your training data, or for longer if this model is already hardened",
     "harden": "harden the original model again with more --epochs, more training images or another --defense",
 }
 
@@ -189,7 +189,7 @@ def _happened(results: AuditResults) -> str:
         parts.append(f"The map was made to show the attacker's picture for {worst['fooling_rate']:.1%} of the images.")
     if worst["moved_rate"] is not None:
         parts.append(
-            f"The map could be moved far from the original for {worst['moved_rate']:.1%}; "
+            f"The map could be moved far from the original for {worst['moved_rate']:.1%} of the images; "
             f"random noise did that for {results.controls.noise['moved_rate']:.1%}."
         )
     for answer, curve in results.radius.items():
