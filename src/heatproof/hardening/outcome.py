@@ -65,4 +65,6 @@ def _gains(results: HardenResults) -> list[str]:
 
 def _at_larger_eps(eps: float, robust: float, moved: float | None) -> str:
     maps = "" if moved is None else f", and {moved:.0%} of the maps could be moved"
-    return f"At {describe_eps(eps)}, more than it was hardened for, accuracy under these attacks was {robust:.1%}{maps}."
+    return (
+        f"At {describe_eps(eps)}, more than it was hardened for, accuracy under these attacks was {robust:.1%}{maps}."
+    )
