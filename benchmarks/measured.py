@@ -14,6 +14,9 @@ def read():
     return [json.loads(line) for line in FIGURES.read_text().splitlines()]
 
 
+LINES = read()
+
+
 def keep(new):
     """Each line replaces the one from the same place. The file is read late, as other runs may add to it."""
     latest = {json.dumps(line["where"]): line for line in [*read(), *new]}
@@ -22,7 +25,7 @@ def keep(new):
 
 def lines(study, **where):
     wanted = where | {"study": study}
-    return [line for line in read() if all(line["where"].get(key) == value for key, value in wanted.items())]
+    return [line for line in LINES if all(line["where"].get(key) == value for key, value in wanted.items())]
 
 
 def figure(part, name, study, **where):
