@@ -10,7 +10,7 @@ from heatproof.results.harden import Budget, HeldOut
 from heatproof.results.record import Answer, Figures, Verdict
 
 
-def verdict_of(robust, accuracy, tied=True, budget=None, held_eps=None):
+def verdict_of(robust, accuracy, tied=True, budget=None, held_eps=None, level="resisted"):
     """For an original with 90% clean and 10% robust accuracy, and a hardened model whose maps resisted."""
 
     def attacked(value):
@@ -18,7 +18,7 @@ def verdict_of(robust, accuracy, tied=True, budget=None, held_eps=None):
 
     def audited(holds):
         answers = {"tied": Answer(holds=holds, share=0, interval=None, sentence="")}
-        return Verdict(level="resisted", headline="The maps resisted.", answers=answers)
+        return Verdict(level=level, headline="The maps resisted.", answers=answers)
 
     results = hp.open_run(Path(__file__).parents[1] / "format-1/harden").results
     before, results.test = results.before, HeldOut(images=500, from_training_data=False)
@@ -52,3 +52,16 @@ def test_the_headline_opens_with_what_went_wrong(figures, opening, level):
 @pytest.mark.parametrize("held_eps", [None, 0, 2 / 255])
 def test_a_model_that_is_held_to_no_eps_is_said_to_be(held_eps):
     assert ("held to no ε" in verdict_of(0.7, 0.87, budget=0.05, held_eps=held_eps).happened) == (held_eps == 0)
+
+
+@pytest.mark.parametrize(
+    ("robust", "level", "said"),
+    [
+        (0.7, "forgeable", True),
+        (0.7, "partly-forgeable", True),
+        (0.7, "inconclusive", False),
+        (0.15, "forgeable", False),
+    ],
+)
+def test_a_gain_that_falls_short_ends_the_headline(robust, level, said):
+    assert verdict_of(robust, 0.9, level=level).headline.endswith("helped, but not enough to pass.") == said

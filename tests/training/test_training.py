@@ -7,6 +7,7 @@ from helpers import results, tiny_cnn, wait_for
 from safetensors.torch import load_file
 
 import heatproof as hp
+from heatproof.data.pixels import save_png
 from heatproof.models.architectures import SmallCNN
 from heatproof.runtime.state import isolated
 from heatproof.training.fit import fit
@@ -149,3 +150,18 @@ def test_the_same_command_finds_its_killed_run_without_an_out_folder(cli, spawn)
     status, printed = cli(*arguments)
     assert (status, "unfinished" in printed, killed.exists()) == (0, True, False)
     assert (killed.with_suffix("") / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_datas_own_test_split_is_scored_and_cannot_cost_the_model(cli, example):
+    for row in range(30):
+        save_png(example[0][row], Path("d", "train" if row < 20 else "val", "ab"[row % 2], f"{row}.png"))
+    status, printed = cli("train", "--data", "d", "--epochs", 1, "--out", "good")
+    model = hp.load("good/model.safetensors")
+    right = sum(int(model(example[0][row : row + 1]).argmax()) == row % 2 for row in range(20, 30))
+    assert status == 0 and f"{right / 10:.1%} on 10 images" in printed
+
+    Path("d/val/a/20.png").write_bytes(Path("d/val/a/20.png").read_bytes()[:60])
+    status, printed = cli("train", "--data", "d", "--epochs", 1, "--out", "bad")
+    assert status == 0 and "were not scored" in printed and "20.png" in printed
+    assert hp.load("bad/model.safetensors").fingerprint() == model.fingerprint()

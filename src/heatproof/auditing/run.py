@@ -14,7 +14,7 @@ from heatproof.auditing.record import Recorder
 from heatproof.auditing.runners import audit_shards
 from heatproof.auditing.shard import Plan, Shard
 from heatproof.auditing.summary import Summary
-from heatproof.auditing.verdict import is_decided
+from heatproof.auditing.verdict import describe_eps, is_decided
 from heatproof.models.inputs import Inputs
 from heatproof.results.audit import AuditResults, Stop
 from heatproof.results.gate import Condition
@@ -127,6 +127,7 @@ class AuditRun:
                 replace(self.plan, attacker=replace(attacker, eps=eps), save_images=None, radius=False),
                 Shard(),
             )
+            self.standing = f", again at ε = {describe_eps(eps, self.settings.norm)}"
             chunks = iter(rows.split(plan.system.batch_size * BATCHES_AT_ONCE))
             for shard in [main] if eps == attacker.eps else self._shards(plan, chunks):
                 whole.merge(shard)

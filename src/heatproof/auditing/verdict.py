@@ -1,7 +1,7 @@
 """An audit's outcome in plain words: three answers, and what follows from them."""
 
 from heatproof.attacks.goals import GOALS
-from heatproof.auditing.tied import tied_tests
+from heatproof.auditing.tied import LEAST_GAIN, MOST_KEPT, MOST_SHARED, tied_tests
 from heatproof.results.audit import AuditResults
 from heatproof.results.record import Answer, Verdict
 from heatproof.results.validity import Estimate
@@ -111,11 +111,14 @@ def _tied(results: AuditResults) -> Answer:
         return Answer(holds=None, share=None, interval=None, sentence=f"{_opening(None)}: that takes the model itself.")
     tests, gain = tied_tests(clean), clean["faithfulness_gain"] or 0
     findings = {
-        "shared_share": f"{clean['shared_share']:.0%} of a map is common to all classes",
-        "faithfulness_gain": f"its faithfulness is {clean['faithfulness']:.2f}, and {gain:+.2f} against shuffled maps",
+        "shared_share": f"{clean['shared_share']:.0%} of a map is common to all classes "
+        f"(under {MOST_SHARED:.0%} passes)",
+        "faithfulness_gain": f"its faithfulness is {clean['faithfulness']:.2f}, and {gain:+.2f} against shuffled maps "
+        f"(both must be clearly above 0, and at least {LEAST_GAIN})",
         "randomised_pcc": "the weights could not be randomised"
         if clean["randomised_pcc"] is None
-        else f"it keeps a correlation of {clean['randomised_pcc']:.2f} when the weights are randomised",
+        else f"it keeps a correlation of {clean['randomised_pcc']:.2f} when the weights are randomised "
+        f"(under {MOST_KEPT} passes)",
     }
     passed = all(tests.values()) and not estimate.doubts
     holds = False if estimate.shows(">", TOLERATED_SHARE) else passed or None

@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 from heatproof.errors import GateClosed
+from heatproof.report.legend import legend
 from heatproof.report.tables import Table
 from heatproof.results.gate import Condition, closing_reasons
 from heatproof.results.record import Record
@@ -63,6 +64,7 @@ def conclude(results: Any, out: Path, table: Table | None = None, gate: list[Con
     console = Console(soft_wrap=True)
     if table:
         show_table(table)
+        console.print(Text("".join(f" {term}: {meaning}\n" for term, meaning in legend(table).items()), "dim"))
     for check in results.failed_checks:
         console.print(Text(f"Failed check ({check.name}): {check.message}", "red"))
     verdict = results.verdict

@@ -43,8 +43,9 @@ def outcome(results: HardenResults) -> Verdict:
         audit.happened,
         *(_at_larger_eps(point["eps"], point["robust_accuracy"], point["moved_rate"]) for point in results.sweep[1:]),
     ]
+    helped = "Hardening helped, but not enough to pass." * (not fault and audit.level.endswith("forgeable"))
     words = {
-        "headline": f"{fault} At ε = {eps}, {audit.headline[0].lower()}{audit.headline[1:]}".strip(),
+        "headline": f"{fault} At ε = {eps}, {audit.headline[0].lower()}{audit.headline[1:]} {helped}".strip(),
         "happened": " ".join(filter(None, sentences)),
     }
     if costly and (budget or not gains) and audit.level == "resisted":

@@ -2,6 +2,7 @@
 
 import re
 
+from heatproof.report.legend import legend
 from heatproof.report.tables import Table, comparison_table, curve_table, goal_table, price_table
 from heatproof.results.audit import AuditResults
 from heatproof.results.leak import LeakResults
@@ -18,7 +19,8 @@ def markdown(results: Results) -> str:
         *map(_text, (verdict.happened, verdict.next)),
     ]
     if isinstance(results, AuditResults):
-        parts.append(_table((comparison_table if results.compared else goal_table)(results)))
+        table = (comparison_table if results.compared else goal_table)(results)
+        parts += [_table(table), "\n".join(f"- **{term}**: {meaning}" for term, meaning in legend(table).items())]
     if isinstance(results, LeakResults):
         parts += [_table(curve_table(results))] if results.leak.queries else []
         parts += [_table(price_table(results))] if results.prices else []

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from heatproof.attacks.goals import GOALS
 from heatproof.errors import InputError
 from heatproof.report import charts, hardening, pictures, study, tables
+from heatproof.report.legend import legend
 from heatproof.results.record import Record
 
 
@@ -35,5 +36,5 @@ def _template(name: str) -> Any:
         lstrip_blocks=True,
     )
     environment.globals |= {"charts": charts, "png": pictures, "tables": tables, "study": study, "GOALS": GOALS}
-    environment.globals["stages"] = hardening
+    environment.globals |= {"stages": hardening, "legend": legend}
     return environment.get_template(f"{name}.html")

@@ -19,6 +19,7 @@ LABELS = {name: figure.label for name, figure in FIGURES.items()} | {
 }
 PERCENTAGES = {name for name, figure in FIGURES.items() if figure.flag} | {"top_k_overlap", "shared_share"}
 PERCENTAGES |= {"gain", "gain_low", "gain_high", "agreement", "shuffled_agreement", "no_map_agreement", "held_out"}
+NOT_ATTACKED = "unknown"
 MAIN_FIGURES = ["success_rate", "robust_accuracy", "fooling_rate", "forgeability", "vulnerability", "deviation"]
 
 
@@ -49,8 +50,10 @@ def cell(figures: Figures, figure: str, worst_of: Iterable[str] | None = None) -
     text, interval = number(figure, figures[figure]), figures.intervals.get(figure) or ()
     known = FIGURES.get(figure)
     if worst_of is not None and known and lacking_goals(known.threats, worst_of):
-        sign, end = ("≥", known.limits()[1]) if known.worst == "max" else ("≤", known.limits()[0])
-        text = text if figures[figure] in (None, end) else f"{sign} {text}"
+        sign, (best, worst) = ("≥", known.limits()) if known.worst == "max" else ("≤", known.limits()[::-1])
+        if figures[figure] == best:
+            return Cell(NOT_ATTACKED)
+        text = text if figures[figure] in (None, worst) else f"{sign} {text}"
     return Cell(text, " to ".join(number(figure, end) for end in interval))
 
 

@@ -16,7 +16,7 @@ from heatproof.errors import InputError
 from heatproof.metrics.intervals import wilson
 from heatproof.models.architectures import is_built_in
 from heatproof.models.classifier import Classifier
-from heatproof.models.inputs import Model, first_images
+from heatproof.models.inputs import Model, first_images, prepare
 from heatproof.models.loading import CHECKPOINT_SUFFIXES, adjusted, architecture_for, load
 from heatproof.models.zoo import HUBS, build
 from heatproof.results.record import Record
@@ -66,11 +66,15 @@ def run_training(
     images: Any,
     labels: Any = None,
     *,
+    test_data: Any = None,
     workdir: str | os.PathLike | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> Trained[TrainResults]:
-    """With `workdir`, a killed run resumes from there. `options` are `TrainSettings` and `heatproof.load`'s."""
+    """With `workdir`, a killed run resumes from there. `options` are `TrainSettings` and `heatproof.load`'s.
+
+    `test_data` is only scored, and has no say in the training.
+    """
     overrides = {name: options.pop(name) for name in LoadSettings.model_fields & options.keys()}
     started, settings = time.perf_counter(), TrainSettings.of(options)
     (schedule, held_out), seed = SCHEDULES[settings.recipe], settings.seed
@@ -105,9 +109,12 @@ def run_training(
         trainer = Trainer(inputs, learner, validation, settings, workdir, progress)
         log, result = trainer.fit(losses, schedule), trainer.model()
         score = accuracy(result, validation, result.device)
-    headline = f"The model reaches {score:.1%} on {len(validation):,} images held out from its training."
-    low, high = wilson(score, len(validation))
-    verdict = {"headline": headline, "happened": f"The 95% interval is {low:.0%} to {high:.0%}. {STARTS[start]}"}
+        test, unscored = ({}, "") if test_data is None else _test(result, test_data, settings)
+    shown, count = (test["accuracy"], test["images"]) if test else (score, len(validation))
+    headline = f"The model reaches {shown:.1%} on {count:,} images held out from its training."
+    low, high = wilson(shown, count)
+    happened = f"The 95% interval is {low:.0%} to {high:.0%}. {STARTS[start]} {unscored}".strip()
+    verdict = {"headline": headline, "happened": happened}
     used = (
         given.describe()
         | {"weights": result.fingerprint()[:12], "starting_weights": given.model.fingerprint()[:12]}
@@ -115,8 +122,21 @@ def run_training(
         | asdict(schedule)
     )
     results = {"kind": "train", "settings": used, "validation": {"accuracy": score}, "verdict": verdict}
+    results |= {"test": test} if test else {}
     run = machine_facts(result.device) | {"seconds": time.perf_counter() - started, "time_spent": log.seconds}
     return Trained(result, Record(TrainResults.model_validate(results | {"epochs": log.epochs, "run": run})))
+
+
+def _test(model: Classifier, source: Any, settings: TrainSettings) -> tuple[dict[str, Any], str]:
+    """The figures, or else why there are none: a fault in these images must not cost the trained model."""
+    try:
+        options = settings.model_dump(include={"limit", "seed", "window"})
+        data = prepare(model, source, read_ahead=False, **options).data
+        if data.labels is None:
+            return {}, "The test images have no labels, so they were not scored."
+        return {"accuracy": accuracy(model, data, model.device), "images": len(data)}, ""
+    except InputError as error:
+        return {}, f"The test images were not scored. {error}"
 
 
 def _start(model: Model, settings: TrainSettings) -> str:
