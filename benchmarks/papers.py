@@ -21,6 +21,7 @@ HERE = Path(__file__).parent
 FILES = {"weights": CHECKPOINTS["undefended"], "data": "cifar10-train.npz", "test_data": "cifar10-test.npz"}
 MODEL = {"model": "resnet20", "mean": MEAN, "std": STD} | {key: str(FOLDER / name) for key, name in FILES.items()}
 OF_AUDITS = ("accuracy", "fidelity", "runner_up_pcc", "robust_accuracy", "fooling_rate", "vulnerability", "moved_rate")
+OF_AUDITS += ("disguised_rate",)
 OF_LEAKS = ("agreement", "shuffled_agreement", "no_map_agreement", "gain")
 
 

@@ -8,25 +8,25 @@ The ReLU network judges the paper's attack twice: as run on the softplus network
 import sys
 from pathlib import Path
 
-import torch
 from common import cifar10
 from measured import keep
 from papers import load_study
 
 import heatproof as hp
 from heatproof.attacks.targets import make_target
+from heatproof.data.sources import open_data
 from heatproof.metrics.intervals import wilson
 from heatproof.metrics.maps import mse
 from heatproof.models.loading import adjusted
 from heatproof.studies.keys import expand
 from heatproof.studies.store import JobStore
+from heatproof.training.evaluate import accuracy
 
 CLASSIFIED, ATTACKED = 2000, 100
 
 
-def share(flags):
-    rate = float(flags.float().mean())
-    return [round(number, 4) for number in (rate, *wilson(rate, len(flags)))]
+def share(rate, count):
+    return [round(number, 4) for number in (rate, *wilson(rate, count))]
 
 
 def main(defense, out):
@@ -37,11 +37,10 @@ def main(defense, out):
     images, labels = cifar10(CLASSIFIED)
     target, figures = make_target("square", tuple(images.shape[2:])), {}
     for name, model in {"softplus": trained, "relu": relu}.items():
-        with torch.no_grad():
-            predictions = torch.cat([model(part).argmax(1) for part in images.split(100)])
         maps = hp.explain(relu, hp.attack(model, images[:ATTACKED], labels[:ATTACKED], "dual-targeted", "paper").images)
-        fooled = mse(maps, target.map.expand_as(maps)) < target.tau
-        figures[name] = {"accuracy": share(predictions == labels), "fooling_rate": share(fooled)}
+        fooled = (mse(maps, target.map) < target.tau).float().mean().item()
+        right = accuracy(model, open_data(images, labels), model.device)
+        figures[name] = {"accuracy": share(right, CLASSIFIED), "fooling_rate": share(fooled, ATTACKED)}
     keep([{"where": {"study": "softplus", "defense": defense}, "release": hp.__version__, "figures": figures}])
 
 

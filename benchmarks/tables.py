@@ -19,6 +19,7 @@ SMALL_EFFECT = 0.02
 PAPER_AGREEMENT = {"baseline": 66.1, "set": 68.5, "det": 73.0, "let": 73.7}
 PAPER_EPOCHS = {"none": 0, "pgd-at": 10, "atex": 200, "crc": 200}
 FORGED_MORE = "its FR under `dual-targeted` less `pgd-at`'s"
+CLEAN_MAPS = ("Fid", "Spread kept", "Runner-up PCC")
 HALVES = ("left-half", "right-half")
 HARMS = {
     "po": "robust_accuracy",
@@ -67,12 +68,16 @@ def defenses():
         yield f"`{name}`", f"{line.get('epochs', 0):g}", *cells
 
 
+def clean_maps(line):
+    clean = line["figures"]["clean"]
+    return distance(clean["fidelity"][:1]), f"{line['spread_kept']:.0%}", shown(clean["runner_up_pcc"][:1], 1, 2)
+
+
 def answers():
-    yield "Defense", "Stable", "Undisguised", "Tied", "Fid", "Spread kept", "Runner-up PCC", "Failed checks"
+    yield "Defense", "Stable", "Undisguised", "Tied", *CLEAN_MAPS, "Failed checks"
     for line in lines("defenses"):
-        clean, said = line["figures"]["clean"], [ANSWERS[holds] for holds in line["answers"].values()]
-        maps = distance(clean["fidelity"][:1]), f"{line['spread_kept']:.0%}", shown(clean["runner_up_pcc"][:1], 1, 2)
-        yield f"`{line['where']['defense']}`", *said, *maps, failed_checks([line])
+        said = [ANSWERS[holds] for holds in line["answers"].values()]
+        yield f"`{line['where']['defense']}`", *said, *clean_maps(line), failed_checks([line])
 
 
 def recipes():
@@ -108,6 +113,14 @@ def goal_transfer():
         name, trained = line["where"]["defense"], line["where"].get("trained_goal")
         rates = line["figures"]["clean"]["accuracy"], *(against(goal, name, trained) for goal in HARMS)
         yield f"`{name}`", f"`{trained}`" if trained else "", *map(shown, rates), failed_checks([line])
+
+
+def goal_transfer_maps():
+    yield "Defense", "Trained against", "Disguised under `ep`, %", "Tied", *CLEAN_MAPS
+    for line in lines("goal-transfer"):
+        name, trained = line["where"]["defense"], line["where"].get("trained_goal")
+        cells = shown(line["figures"]["ep"]["disguised_rate"]), ANSWERS[line["answers"]["tied"]], *clean_maps(line)
+        yield f"`{name}`", f"`{trained}`" if trained else "", *cells
 
 
 def fooled(defense, trained, target):
@@ -200,7 +213,7 @@ def second_paper():
     yield judged("Maps get more out of each query", "`joint` with maps less without", gap)
 
 
-TABLES = (first_paper, defenses, answers, recipes, relus_back, goal_transfer, target_transfer)
+TABLES = (first_paper, defenses, answers, recipes, relus_back, goal_transfer, goal_transfer_maps, target_transfer)
 TABLES += (second_paper, methods, hardened_leak)
 
 
