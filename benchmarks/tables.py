@@ -161,6 +161,11 @@ def above_zero(gap):
     return "held" if gap[1] > 0 else "failed" if gap[2] < 0 else "undecided at this scale"
 
 
+def most_images(gap):
+    """A slight fall is measurable, but guards nothing."""
+    return above_zero([end - 0.5 for end in gap])
+
+
 def small(gap):
     if gap[1] > SMALL_EFFECT or gap[2] < -SMALL_EFFECT:
         return "failed"
@@ -188,11 +193,13 @@ def first_paper():
             name, others = line["where"]["defense"], HARMS.keys() - {"po", trained}
             gaps = [difference(against(goal, "none"), against(goal, name, trained)) for goal in others]
             claim = f"`{name}` trained on `{trained}` guards the map against other goals"
-            yield judged(claim, "the least fall in FR or moved maps", min(gaps, key=lambda gap: gap[1]))
+            yield judged(claim, "the least fall in FR or moved maps", min(gaps, key=lambda gap: gap[1]), most_images)
     for name in ("x-pgd-at", "x-trades"):
         gaps = [difference(fooled("none", None, b), fooled(name, a, b)) for a, b in (HALVES, HALVES[::-1])]
         gap = min(gaps) if all(gaps) else None
-        yield judged(f"`{name}` trained on one target guards against another", "the lesser fall in FR", gap)
+        yield judged(
+            f"`{name}` trained on one target guards against another", "the lesser fall in FR", gap, most_images
+        )
 
 
 def second_paper():
