@@ -110,6 +110,15 @@ def test_a_few_images_do_not_replace_batch_norms_statistics(model, images, defen
 
 
 @pytest.mark.slow
+def test_atex_leaves_batch_norm_fitted_to_clean_images(model, example):
+    images, labels = (part[:24] for part in example)
+    hardened = hp.harden(model, images, labels, "atex", recipe="paper", epochs=1, eps=0.2, validation=images[:2])
+    convolution, norm, _ = hardened.module.features[0]
+    clean = convolution((images - hardened.mean) / hardened.std).var((0, 2, 3))
+    torch.testing.assert_close(norm.running_var, clean, rtol=0.03, atol=0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["transformer", "no layer", "one logit", "head alone", "large logits"])
 def test_anchor_takes_other_kinds_of_model(images, kind):
     net = {

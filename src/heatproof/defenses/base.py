@@ -49,6 +49,8 @@ class Recipe:
     eps_ramp: float = 0.2
     """The share of the run over which ε grows: the full ε at once wipes out pretrained features."""
     adapts_batch_norm: bool = True
+    refits_batch_norm: bool = False
+    """Training ends by taking BatchNorm's statistics from clean images, since it saw mostly heavy noise."""
     warps: bool = False
     """Images are zoomed, turned and relit, where otherwise they are only shifted."""
 

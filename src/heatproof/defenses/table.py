@@ -32,9 +32,9 @@ def _published_vanilla(lr: float, prediction: float, weight_decay: float) -> Cal
     return lambda goal: Recipe(schedule, LossWeights(prediction), attack_steps=7, softplus=8, published=True)
 
 
-def _published_regulariser(lr: float, weight_decay: float, weights: LossWeights) -> Callable[[str], Recipe]:
+def _published_regulariser(lr: float, weight_decay: float, default: Recipe) -> Callable[[str], Recipe]:
     schedule = Schedule(200, lr, 128, "adam", weight_decay, drops=(0.5, 0.75))
-    return lambda goal: Recipe(schedule, weights, attack_steps=10, softplus=3, published=True)
+    return lambda goal: replace(default, schedule=schedule, attack_steps=10, softplus=3, published=True)
 
 
 def _explanation_aware(name: str, loss: Callable, uses_clean_pass: bool = True, **weights: float) -> Defense:
@@ -60,7 +60,8 @@ def _explanation_aware(name: str, loss: Callable, uses_clean_pass: bool = True, 
 
 _ONE_SIZE = f"It trains against attacks of one size, and a larger change can undo it. {Defense.limits}"
 _NO_WORST_CASE = f"It trains on noise, not on attacks, so no worst case is trained for. {Defense.limits}"
-_CRC_WEIGHTS = LossWeights(fidelity=0.01, stability=0.1)
+_ATEX = Recipe(GENTLE, refits_batch_norm=True)
+_CRC = Recipe(GENTLE, LossWeights(fidelity=0.01, stability=0.1))
 
 DEFENSES = {
     defense.name: defense
@@ -113,8 +114,9 @@ DEFENSES = {
             "atex",
             regularisers.atex,
             regularisers.atex_points,
-            Recipe(GENTLE),
-            _published_regulariser(1.5e-3, 0, LossWeights()),
+            _ATEX,
+            _published_regulariser(1.5e-3, 0, _ATEX),
+            version=2,
             used_weights=(),
             limits=_NO_WORST_CASE,
         ),
@@ -122,8 +124,8 @@ DEFENSES = {
             "crc",
             regularisers.crc,
             regularisers.crc_points,
-            Recipe(GENTLE, _CRC_WEIGHTS),
-            _published_regulariser(1e-3, 0.01, _CRC_WEIGHTS),
+            _CRC,
+            _published_regulariser(1e-3, 0.01, _CRC),
             version=2,
             used_weights=("fidelity", "stability"),
             limits=_NO_WORST_CASE,

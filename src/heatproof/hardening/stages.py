@@ -31,6 +31,8 @@ RETREATS = ((1, 1), (1 / 3, 1), (1 / 3, 1 / 2), (1 / 9, 1 / 4))
 """The shares of the rate and of ε that are tried in turn while training collapses."""
 COLLAPSED_SHARE, WATCHED_IMAGES = 0.3, 128
 """Training has collapsed when the model keeps less than this share of the original's lead over chance."""
+REFITTING_BATCHES = 50
+"""At BatchNorm's usual momentum, these leave under 1% of the old statistics."""
 ONE_STEP_EPS = 3 / 255
 """Above it a model learns to blunt a one-step attack, and stays open to a longer one."""
 
@@ -124,6 +126,8 @@ class StagedTraining:
         except Collapsed:
             self._module.load_state_dict(before)
             return None
+        if recipe.refits_batch_norm and recipe.adapts_batch_norm:
+            self._refit_batch_norm(schedule.batch_size)
         self.log.epochs += log.epochs
         self.log.seconds = {name: spent + log.seconds[name] for name, spent in self.log.seconds.items()}
         score = self._accuracy()
@@ -138,6 +142,15 @@ class StagedTraining:
         terms = setup.defense.loss(batch, setup.recipe.weights)
         self._attack_seconds = batch.attack_seconds
         return terms
+
+    @torch.no_grad()
+    def _refit_batch_norm(self, batch_size: int) -> None:
+        model, data = self.setup.model, self.trainer.inputs.data
+        order = data.balanced_order(self.setup.settings.seed)
+        size = min(batch_size, len(order))
+        with model.learning():
+            for rows in order[torch.arange(REFITTING_BATCHES * size) % len(order)].split(size):
+                model(data.read(rows, model.device))
 
     def _has_collapsed(self) -> bool:
         """An original that is itself near chance has nothing to lose."""
